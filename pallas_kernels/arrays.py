@@ -1,0 +1,83 @@
+"""Array helpers that the ops and the layers share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def contract(spec: str, a: Array, b: Array) -> Array:
+    """An einsum that rounds neither operand and accumulates in float32."""
+
+    def product(a: Array, b: Array, dtype: DTypeLike) -> Array:
+        precision = "highest" if dtype == jnp.float32 else None  # A GPU would otherwise round to TF32.
+        a, b = a.astype(dtype), b.astype(dtype)
+        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+    if not {a.dtype.name, b.dtype.name} <= {"bfloat16", "float8_e4m3fn"}:
+        return product(a, b, jnp.float32)
+    # XLA's CPU back end lacks some bfloat16 products.
+    return lax.platform_dependent(
+        a, b, cpu=partial(product, dtype=jnp.float32), default=partial(product, dtype=jnp.bfloat16)
+    )
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_to(x: Array, size: int, axis: int = 0, fill: float = 0) -> Array:
+    if x.shape[axis] == size:
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis])
+    return jnp.pad(x, widths, constant_values=fill)
+
+
+def map_tiles(function: Callable[[Any], Array], per_token: Any, most: int) -> Array:
+    """Apply `function` to at most `most` tokens at a time, which bounds its scratch memory.
+
+    Every leaf of `per_token` has tokens first. The last tile overlaps the one before it, so nothing is padded.
+    """
+    tokens = len(jax.tree.leaves(per_token)[0])
+    if tokens <= max(most, 1):
+        return function(per_token)
+    tiles = -(-tokens // max(most, 1))
+    size = -(-tokens // tiles)
+
+    def tile(start: Array | int) -> Array:
+        return function(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), per_token))
+
+    def fill(i: Array, out: Array) -> Array:
+        start = jnp.minimum(i * size, tokens - size)
+        return lax.dynamic_update_slice_in_dim(out, tile(start), start, 0)
+
+    one = jax.eval_shape(tile, 0)
+    return lax.fori_loop(0, tiles, fill, jnp.zeros((tokens, *one.shape[1:]), one.dtype))
+
+
+def check_shapes(op: str, **arrays: tuple[Array | None, str]) -> None:
+    """Check each array against its axis names, as in `q=(q, "tokens heads dim")`."""
+    sizes: dict[str, int] = {}
+    for name, (array, axes) in arrays.items():
+        if array is None:
+            continue
+        names = axes.split()
+        if array.ndim != len(names):
+            raise ValueError(f"{op}: {name} must be [{', '.join(names)}], not {list(array.shape)}")
+        for axis, size in zip(names, array.shape, strict=True):
+            if size == 0:
+                raise ValueError(f"{op}: {name} has no {axis}")
+            if sizes.setdefault(axis, size) != size:
+                raise ValueError(f"{op}: {name} has {axis}={size}, but an earlier argument has {axis}={sizes[axis]}")
+
+
+def check_integers(op: str, **arrays: Array | None) -> None:
+    for name, array in arrays.items():
+        if array is not None and not jnp.issubdtype(array.dtype, jnp.integer):
+            raise ValueError(f"{op}: {name} must hold integers, not {array.dtype}")

@@ -1,0 +1,139 @@
+"""Cache row layouts. A format stores rows as a tuple of arrays, each with rows first."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from pallas_kernels.arrays import contract, pad_to, round_up
+
+FP8 = jnp.float8_e4m3fn
+FP8_MAX = 448.0
+
+type Stored = tuple[Array, ...]
+
+
+def take(stored: Stored, rows: Array) -> Stored:
+    return tuple(part[rows] for part in stored)
+
+
+def put(stored: Stored, rows: Array, new: Stored) -> Stored:
+    return tuple(part.at[rows].set(update) for part, update in zip(stored, new, strict=True))
+
+
+def quantise(x: Array) -> tuple[Array, Array]:
+    """E4M3 values, and a power-of-two scale for each vector, rounded up as DeepSeek's own code does."""
+    x = x.astype(jnp.float32)
+    least = jnp.maximum(jnp.abs(x).max(-1), 1e-4) / FP8_MAX
+    scales = ((least.view(jnp.uint32) + 0x7FFFFF) & 0x7F800000).view(jnp.float32)
+    return (x / scales[..., None]).astype(FP8), scales
+
+
+def hadamard(x: Array) -> Array:
+    """An orthogonal rotation in float32, which spreads outliers over the channels before rounding."""
+    block = x.shape[-1] & -x.shape[-1]
+    signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (block.bit_length() - 1), np.eye(x.shape[-1] // block))
+    return contract("...i,io->...o", x, jnp.asarray(signs, x.dtype)) * block**-0.5
+
+
+def as_values(keys: Array) -> Array:
+    """Pools hold FP8 as bytes, because XLA copies a whole FP8 array to change one row of it on a CPU."""
+    return keys.view(FP8) if keys.dtype == jnp.uint8 else keys
+
+
+@dataclass(frozen=True)
+class Format:
+    dim: int
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        """One row's share of each array."""
+        raise NotImplementedError
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(part.size * part.dtype.itemsize for part in self.parts)
+
+    def encode(self, x: Array) -> Stored:
+        raise NotImplementedError
+
+    def decode(self, stored: Stored) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plain(Format):
+    dtype: np.dtype
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        return (ShapeDtypeStruct((self.dim,), self.dtype),)
+
+    def encode(self, x: Array) -> Stored:
+        return (x.astype(self.dtype),)
+
+    def decode(self, stored: Stored) -> Array:
+        return stored[0]
+
+
+@dataclass(frozen=True)
+class IndexKeys(Format):
+    """Values and a float32 scale. FP8 values are Hadamard-rotated, so queries must be encoded the same way."""
+
+    fp8: bool
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        return ShapeDtypeStruct((self.dim,), jnp.uint8 if self.fp8 else jnp.float32), ShapeDtypeStruct((), jnp.float32)
+
+    def encode(self, x: Array) -> Stored:
+        if not self.fp8:
+            return x.astype(jnp.float32), jnp.ones(x.shape[:-1], jnp.float32)
+        values, scales = quantise(hadamard(x))
+        return values.view(jnp.uint8), scales
+
+    def decode(self, stored: Stored) -> Array:
+        values = as_values(stored[0]).astype(jnp.float32) * stored[1][..., None]
+        return hadamard(values) if self.fp8 else values
+
+
+@dataclass(frozen=True)
+class Fp8Rows(Format):
+    """Bytes: E4M3 values, the last `rope_dim` values in bfloat16, and an E8M0 scale for each `block` of the first.
+
+    The scales are padded to 8 bytes. V4's row is 584 bytes, and V3.2's and GLM's 648.
+    """
+
+    rope_dim: int
+    block: int
+
+    @property
+    def fp8_dim(self) -> int:
+        return self.dim - self.rope_dim
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.fp8_dim // self.block)
+
+    @property
+    def scales_offset(self) -> int:
+        return self.fp8_dim + 2 * self.rope_dim
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        return (ShapeDtypeStruct((self.scales_offset + round_up(self.blocks, 8),), jnp.uint8),)
+
+    def encode(self, x: Array) -> Stored:
+        head, rope = jnp.split(x, [self.fp8_dim], axis=-1)
+        values, scales = quantise(pad_to(head, self.blocks * self.block, -1).reshape(*x.shape[:-1], -1, self.block))
+        values = values.reshape(*x.shape[:-1], -1)[..., : self.fp8_dim]
+        exponents = pad_to((scales.view(jnp.uint32) >> 23).astype(jnp.uint8), round_up(self.blocks, 8), -1)
+        return (jnp.concatenate([values.view(jnp.uint8), rope.astype(jnp.bfloat16).view(jnp.uint8), exponents], -1),)
+
+    def decode(self, stored: Stored) -> Array:
+        values, rope, exponents = jnp.split(stored[0], [self.fp8_dim, self.scales_offset], axis=-1)
+        scales = lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
+        head = values.view(FP8).astype(jnp.float32) * jnp.repeat(scales, self.block, -1)[..., : self.fp8_dim]
+        return jnp.concatenate([head.astype(jnp.bfloat16), rope.view(jnp.bfloat16)], axis=-1)

@@ -1,0 +1,2 @@
+def obstacle(*args: object) -> str | None:
+    return "the kernel is being written"

@@ -1,0 +1,63 @@
+"""Attention over rows chosen for each token, with one key-value head."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.arrays import check_integers, check_shapes
+from pallas_kernels.dispatch import Backend, choose
+from pallas_kernels.formats import Plain
+from pallas_kernels.sparse_attention import gpu, reference, xla
+from pallas_kernels.sparse_attention.source import Source
+
+
+def sparse_attention(
+    q: Float[Array, "tokens heads dim"],
+    kv: Float[Array, "rows dim"],
+    indices: Int[Array, "tokens k"],
+    *,
+    scale: float,
+    value_dim: int,
+    sink: Float[Array, " heads"] | None = None,
+    backend: Backend = "auto",
+    interpret: bool = False,
+) -> Float[Array, "tokens heads value_dim"]:
+    """Each token attends to the rows `indices[t]` of `kv`, whose first `value_dim` channels are the values.
+
+    An index outside `kv`, like -1, is padding. `sink` is a logit that joins the softmax's denominator. A token that
+    reads nothing gets zeros.
+    """
+    check_shapes(
+        "sparse_attention",
+        q=(q, "tokens heads dim"),
+        kv=(kv, "rows dim"),
+        indices=(indices, "tokens k"),
+        sink=(sink, "heads"),
+    )
+    check_integers("sparse_attention", indices=indices)
+    if not 0 < value_dim <= kv.shape[1]:
+        raise ValueError(f"sparse_attention: value_dim must be from 1 to dim={kv.shape[1]}, not {value_dim}")
+    lengths = jnp.full(len(q), indices.shape[1], jnp.int32)
+    source = Source(jnp.asarray(kv), Plain(kv.shape[1], kv.dtype), jnp.asarray(indices, jnp.int32), lengths)
+    return attend(q, [source], scale=scale, value_dim=value_dim, sink=sink, backend=backend, interpret=interpret)
+
+
+def attend(
+    q: Float[Array, "tokens heads dim"],
+    sources: Sequence[Source],
+    *,
+    scale: float,
+    value_dim: int,
+    sink: Float[Array, " heads"] | None = None,
+    backend: Backend = "auto",
+    interpret: bool = False,
+) -> Float[Array, "tokens heads value_dim"]:
+    """`sparse_attention` over several sources, paged or not and in any row format, under one softmax."""
+    sink = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sink is None else jnp.asarray(sink, jnp.float32)
+    match choose("sparse_attention", backend, gpu.obstacle(q, sources, value_dim)):
+        case "gpu":
+            return gpu.attend(q, sources, sink, float(scale), value_dim, interpret)
+        case "xla":
+            return xla.attend(q, sources, sink, float(scale), value_dim)
+    return reference.attend(q, sources, sink, scale, value_dim)

@@ -1,0 +1,35 @@
+"""Exact top-k of each row's first columns."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.arrays import check_integers, check_shapes
+from pallas_kernels.dispatch import Backend, choose
+from pallas_kernels.topk import gpu, reference, xla
+
+
+def top_k(
+    scores: Float[Array, "tokens entries"],
+    lengths: Int[Array, " tokens"],
+    k: int,
+    *,
+    backend: Backend = "auto",
+    interpret: bool = False,
+) -> Int[Array, "tokens k"]:
+    """The columns of the best `k` of each row's first `lengths[t]` scores, then -1 as padding.
+
+    The lowest column wins a tie, -0.0 equals 0.0 and NaN counts as -inf. The order is free, but the same on every run.
+    """
+    check_shapes("top_k", scores=(scores, "tokens entries"), lengths=(lengths, "tokens"))
+    check_integers("top_k", lengths=lengths)
+    if k < 1:
+        raise ValueError(f"top_k: k must be at least 1, not {k}")
+    scores, lengths = jnp.asarray(scores, jnp.float32), jnp.clip(lengths, 0, scores.shape[1]).astype(jnp.int32)
+    match choose("topk", backend, gpu.obstacle(k)):
+        case "gpu" if interpret:
+            raise NotImplementedError("the GPU top-k is written for single CUDA threads, which Pallas cannot interpret")
+        case "gpu":
+            return gpu.top_k(scores, lengths, k)
+        case "xla":
+            return xla.top_k(scores, lengths, k)
+    return reference.top_k(scores, lengths, k)
