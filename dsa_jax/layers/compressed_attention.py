@@ -1,0 +1,66 @@
+"""V4's attention: a sliding window, plus selected C4 entries or all C128 entries, under one softmax with a sink."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsa_jax.cache import Cache, Paged, Ring
+from dsa_jax.config import V4Config
+from dsa_jax.layers.compressor import Compressor
+from dsa_jax.layers.indexer import C4Indexer
+from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.norm import RmsNorm, inverse_rms
+from dsa_jax.layers.params import Precision, param
+from dsa_jax.layers.rope import rotate
+from dsa_jax.state import State
+from pallas_kernels.arrays import contract
+
+
+class CompressedAttention(nnx.Module):
+    def __init__(self, config: V4Config, layer: int, precision: Precision) -> None:
+        self.config, self.layer, self.ratio = config, layer, config.ratios[layer]
+        self.rope = config.compress_rope if self.ratio else config.rope
+        name, dtype, hidden, dim = f"layers.{layer}.attention", precision.dtype, config.hidden_size, config.head_dim
+        output_rank = config.output_groups * config.output_rank
+        self.q_down = Linear(hidden, config.q_rank, dtype)
+        self.q_norm = RmsNorm(config.q_rank, config.eps)
+        self.q_up = Linear(config.q_rank, config.heads * dim, dtype, ["heads"])
+        self.kv = Linear(hidden, dim, dtype)
+        self.kv_norm = RmsNorm(dim, config.eps)
+        self.sink = param((config.heads,), jnp.float32, ["heads"], std=1.0)
+        self.out_down = Linear(config.heads * dim // config.output_groups, output_rank, dtype, ["heads"])
+        self.out_up = Linear(output_rank, hidden, dtype, [None, "heads"])
+        rows = precision.kv_format(dim, self.rope.dim, block=64)
+        self.window = Cache(f"{name}.window", Ring(config.window, rows))
+        if self.ratio:
+            self.compressor = Compressor(f"{name}.compressor", config, Paged(self.ratio, rows), precision)
+        if self.ratio == 4:
+            self.indexer = C4Indexer(f"{name}.indexer", config, precision)
+
+    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
+        config, dim = self.config, self.config.head_dim
+        q_latent = self.q_norm(self.q_down(x))
+        q = self.q_up(q_latent).reshape(len(x), -1, dim)
+        q = rotate((q * inverse_rms(q, config.eps)).astype(x.dtype), state.positions, self.rope)
+        kv = rotate(self.kv_norm(self.kv(x)), state.positions, self.rope)
+
+        if self.ratio:
+            self.compressor(x, state)
+        if self.ratio == 4:
+            state.selections[self.layer] = self.indexer(x, q_latent, state)
+        mixed = state.attend(
+            q,
+            window=(self.window, kv),
+            entries=self.compressor.entries if self.ratio else None,
+            selection=state.selections.get(self.layer),
+            sink=self.sink[...],
+            scale=dim**-0.5,
+            value_dim=dim,
+        )
+        # Values are the rotated keys, so turning back by the query's position leaves only relative positions.
+        mixed = rotate(mixed, -state.positions, self.rope)
+
+        weight = self.out_down.weight[...]
+        by_group = weight.reshape(-1, config.output_rank, weight.shape[1])
+        low_rank = contract("tgi,goi->tgo", mixed.reshape(len(x), len(by_group), -1), by_group)
+        return self.out_up(low_rank.astype(x.dtype).reshape(len(x), -1))

@@ -1,0 +1,60 @@
+"""The lightning indexer: a few cheap heads that choose which entries attention reads."""
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.cache import Cache, Paged
+from dsa_jax.config import IndexerConfig, V4Config
+from dsa_jax.layers.compressor import Compressor
+from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.norm import LayerNorm
+from dsa_jax.layers.params import Precision
+from dsa_jax.layers.rope import rotate
+from dsa_jax.state import State
+
+
+class Indexer(nnx.Module):
+    """The query side, which both kinds share."""
+
+    def __init__(self, config: IndexerConfig, hidden: int, q_rank: int, precision: Precision) -> None:
+        self.config = config
+        self.q = Linear(q_rank, config.heads * config.dim, precision.dtype)
+        self.head_weights = Linear(hidden, config.heads, precision.dtype)
+
+    def _select(self, x: Array, q_latent: Array, keys: Cache[Paged], state: State, *, rope_first: bool) -> Array:
+        config = self.config
+        q = self.q(q_latent).reshape(len(x), config.heads, config.dim)
+        q = rotate(q, state.positions, config.rope, first=rope_first)
+        weights = self.head_weights.float32(x) * (config.heads * config.dim) ** -0.5
+        return state.select(keys, q, weights, config.top_k)
+
+
+class TokenIndexer(Indexer):
+    """V3.2 and GLM-5: a key for every token."""
+
+    def __init__(self, name: str, config: IndexerConfig, hidden: int, q_rank: int, precision: Precision) -> None:
+        super().__init__(config, hidden, q_rank, precision)
+        self.k = Linear(hidden, config.dim, precision.dtype)
+        self.k_norm = LayerNorm(config.dim, eps=1e-6)
+        self.keys = Cache(f"{name}.keys", Paged(1, precision.index_format(config.dim)))
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], q_latent: Float[Array, "tokens q_rank"], state: State
+    ) -> Int[Array, "tokens k"]:
+        state.store(self.keys, rotate(self.k_norm(self.k(x)), state.positions, self.config.rope, first=True))
+        return self._select(x, q_latent, self.keys, state, rope_first=True)
+
+
+class C4Indexer(Indexer):
+    """V4: a key for every four tokens, from a compressor of its own."""
+
+    def __init__(self, name: str, config: V4Config, precision: Precision) -> None:
+        super().__init__(config.indexer, config.hidden_size, config.q_rank, precision)
+        keys = Paged(4, precision.index_format(config.indexer.dim))
+        self.compressor = Compressor(f"{name}.compressor", config, keys, precision)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], q_latent: Float[Array, "tokens q_rank"], state: State
+    ) -> Int[Array, "tokens k"]:
+        self.compressor(x, state)
+        return self._select(x, q_latent, self.compressor.entries, state, rope_first=False)

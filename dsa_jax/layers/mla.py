@@ -1,0 +1,61 @@
+"""Multi-head latent attention with absorbed weights: V3.1 over all tokens, V3.2 and GLM-5 over a selection."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsa_jax.cache import Cache, Paged
+from dsa_jax.config import MlaConfig
+from dsa_jax.layers.indexer import TokenIndexer
+from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.norm import RmsNorm
+from dsa_jax.layers.params import Precision
+from dsa_jax.layers.rope import rotate
+from dsa_jax.state import State
+from pallas_kernels.arrays import contract
+
+
+class Mla(nnx.Module):
+    def __init__(self, config: MlaConfig, layer: int, precision: Precision) -> None:
+        self.config, self.layer = config, layer
+        name, dtype, hidden, heads = f"layers.{layer}.attention", precision.dtype, config.hidden_size, config.heads
+        q_rank, row = config.q_rank or hidden, config.kv_rank + config.rope.dim
+        if config.q_rank:
+            self.q_down = Linear(hidden, q_rank, dtype)
+            self.q_norm = RmsNorm(q_rank, config.eps)
+        self.q_up = Linear(q_rank, heads * (config.nope_dim + config.rope.dim), dtype, ["heads"])
+        self.kv_down = Linear(hidden, row, dtype)
+        self.kv_norm = RmsNorm(config.kv_rank, config.eps)
+        self.kv_up = Linear(config.kv_rank, heads * (config.nope_dim + config.value_dim), dtype, ["heads"])
+        self.out = Linear(heads * config.value_dim, hidden, dtype, [None, "heads"])
+        self.latents = Cache(f"{name}.latents", Paged(1, precision.kv_format(row, config.rope.dim, block=128)))
+        if config.indexer and not config.shared_indexers[layer]:
+            self.indexer = TokenIndexer(f"{name}.indexer", config.indexer, hidden, q_rank, precision)
+
+    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
+        config = self.config
+        latent, k_rope = jnp.split(self.kv_down(x), [config.kv_rank], axis=-1)
+        k_rope = rotate(k_rope, state.positions, config.rope)
+        state.store(self.latents, jnp.concatenate([self.kv_norm(latent), k_rope], axis=-1))
+
+        q_latent = self.q_norm(self.q_down(x)) if config.q_rank else x
+        q = self.q_up(q_latent).reshape(len(x), -1, config.nope_dim + config.rope.dim)
+        q_nope, q_rope = jnp.split(q, [config.nope_dim], axis=-1)
+        # Keys and values are never expanded: their projections move onto the query and the output.
+        kv_up = self.kv_up.weight[...].reshape(q.shape[1], -1, config.kv_rank)
+        k_up, v_up = jnp.split(kv_up, [config.nope_dim], axis=1)
+        q_absorbed = contract("thn,hnc->thc", q_nope, k_up).astype(x.dtype)
+        q = jnp.concatenate([q_absorbed, rotate(q_rope, state.positions, config.rope)], axis=-1)
+
+        if config.indexer:
+            shared = config.shared_indexers[self.layer]
+            selection = state.selections[self.layer - 1] if shared else self.indexer(x, q_latent, state)
+            state.selections[self.layer] = selection
+        mixed = state.attend(
+            q,
+            entries=self.latents,
+            selection=state.selections.get(self.layer),
+            scale=config.softmax_scale,
+            value_dim=config.kv_rank,
+        )
+        return self.out(contract("thc,hvc->thv", mixed, v_up).astype(x.dtype).reshape(len(x), -1))

@@ -1,0 +1,90 @@
+"""Feed-forward layers: a SwiGLU MLP, and a mixture of experts with its routers."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.config import Config, MoeConfig
+from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.params import param
+from dsa_jax.state import State
+from pallas_kernels.grouped_matmul import grouped_matmul
+
+
+def swiglu(gate: Array, up: Array, limit: float | None) -> Array:
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, hidden: int, width: int, dtype: DTypeLike, limit: float | None = None) -> None:
+        self.gate = Linear(hidden, width, dtype, ["mlp"])
+        self.up = Linear(hidden, width, dtype, ["mlp"])
+        self.down = Linear(width, hidden, dtype, [None, "mlp"])
+        self.limit = limit
+
+    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
+        return self.down(swiglu(self.gate(x), self.up(x), self.limit))
+
+
+class Router(nnx.Module):
+    """Chooses experts by biased score, or from a table of token ids, and weights them by unbiased score."""
+
+    def __init__(self, config: Config, hashed: bool) -> None:
+        self.config, self.hashed = config.moe, hashed
+        self.score = Linear(config.hidden_size, config.moe.experts, jnp.float32)
+        if hashed:
+            self.table = nnx.Variable(jax.ShapeDtypeStruct((config.vocab_size, config.moe.active), jnp.int32), axes=())
+        else:
+            # Real biases differ by less than bfloat16 can tell apart.
+            self.bias = param((config.moe.experts,), jnp.float32)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], tokens: Int[Array, " tokens"]
+    ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
+        config, logits = self.config, self.score.float32(x)
+        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jnp.sqrt(jax.nn.softplus(logits))
+        chosen = self.table[...][tokens] if self.hashed else _choose(scores + self.bias[...], config)
+        weights = jnp.take_along_axis(scores, chosen, axis=1)
+        if config.normalise:
+            weights /= weights.sum(1, keepdims=True) + 1e-20
+        return chosen, weights * config.scale
+
+
+def _choose(scores: Float[Array, "tokens experts"], config: MoeConfig) -> Int[Array, "tokens active"]:
+    if config.kept_groups < config.groups:
+        grouped = scores.reshape(len(scores), config.groups, -1)
+        _, best = lax.top_k(lax.top_k(grouped, 2)[0].sum(-1), config.kept_groups)
+        kept = (best[..., None] == jnp.arange(config.groups)).any(1)
+        scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+    return lax.top_k(scores, config.active)[1]
+
+
+class Moe(nnx.Module):
+    def __init__(self, config: Config, dtype: DTypeLike, hashed: bool = False) -> None:
+        moe, hidden = config.moe, config.hidden_size
+        self.config = moe
+        self.router = Router(config, hashed)
+        self.gate_up = param((moe.experts, 2 * moe.width, hidden), dtype, ["experts"], std=hidden**-0.5)
+        self.down = param((moe.experts, hidden, moe.width), dtype, ["experts"], std=moe.width**-0.5)
+        self.shared = Mlp(hidden, moe.shared_width, dtype, moe.swiglu_limit)
+
+    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
+        config = self.config
+        chosen, weights = self.router(x, state.tokens)
+        # Padding sorts after the last expert, so it reads no weights.
+        experts = jnp.where(state.real[:, None], chosen, config.experts).ravel()
+        order = jnp.argsort(experts)
+        sizes = jnp.bincount(experts, length=config.experts)
+
+        gate_up = grouped_matmul(x[order // config.active], self.gate_up[...], sizes, backend=state.backend)
+        gate, up = jnp.split(gate_up, 2, axis=-1)
+        out = grouped_matmul(swiglu(gate, up, config.swiglu_limit), self.down[...], sizes, backend=state.backend)
+
+        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        routed = (out[place.reshape(chosen.shape)] * weights[..., None]).sum(1)
+        return (jnp.where(state.real[:, None], routed, 0) + self.shared(x, state)).astype(x.dtype)

@@ -1,0 +1,14 @@
+"""One short file a family. A model is built abstract; `dsa_jax.checkpoint` fills it."""
+
+from dsa_jax.config import Config, MlaConfig, V4Config
+from dsa_jax.layers.params import Precision
+from dsa_jax.models.base import Model
+from dsa_jax.models.deepseek_v3 import DeepseekV3
+from dsa_jax.models.deepseek_v4 import DeepseekV4
+
+
+def build(config: Config, precision: Precision) -> Model:
+    if isinstance(config, V4Config):
+        return DeepseekV4(config, precision)
+    assert isinstance(config, MlaConfig)
+    return DeepseekV3(config, precision)

@@ -1,0 +1,45 @@
+"""DeepSeek-V4."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsa_jax.config import V4Config
+from dsa_jax.layers.compressed_attention import CompressedAttention
+from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Streams
+from dsa_jax.layers.moe import Moe
+from dsa_jax.layers.norm import RmsNorm
+from dsa_jax.layers.params import Precision
+from dsa_jax.models.base import Model
+from dsa_jax.state import State
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: V4Config, layer: int, precision: Precision) -> None:
+        self.attention_hc = HyperConnection(config)
+        self.attention_norm = RmsNorm(config.hidden_size, config.eps)
+        self.attention = CompressedAttention(config, layer, precision)
+        self.mlp_hc = HyperConnection(config)
+        self.mlp_norm = RmsNorm(config.hidden_size, config.eps)
+        self.mlp = Moe(config, precision.dtype, hashed=config.hash_layers[layer])
+
+    def __call__(self, streams: Streams, state: State) -> Streams:
+        streams = self.attention_hc(streams, lambda x: self.attention(self.attention_norm(x), state))
+        return self.mlp_hc(streams, lambda x: self.mlp(self.mlp_norm(x), state))
+
+
+class DeepseekV4(Model):
+    def __init__(self, config: V4Config, precision: Precision) -> None:
+        super().__init__(config, precision)
+        self.streams = config.streams
+        self.layers = nnx.List([Layer(config, layer, precision) for layer in range(config.num_layers)])
+        self.head_hc = HyperHead(config)
+
+    def __call__(self, state: State) -> Streams:
+        streams = jnp.repeat(self.embed[...][state.tokens][:, None], self.streams, axis=1)
+        for layer in self.layers:
+            streams = layer(streams, state)
+        return streams
+
+    def logits(self, hidden: Streams) -> Float[Array, "tokens vocab"]:
+        return super().logits(self.head_hc(hidden))

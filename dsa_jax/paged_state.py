@@ -1,0 +1,116 @@
+"""`State` over paged caches and rings, for one step of one DP rank."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from dsa_jax.batch import Batch
+from dsa_jax.cache import Cache, Caches, Paged, Ring
+from dsa_jax.state import Groups
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.formats import IndexKeys, Stored, put, take
+from pallas_kernels.indexer import select
+from pallas_kernels.paging import Pages
+from pallas_kernels.sparse_attention import Source, attend
+
+
+class PagedState:
+    """Reads `caches` and replaces their arrays as layers write. `State` documents the methods."""
+
+    def __init__(self, batch: Batch, caches: Caches, backend: Backend = "auto") -> None:
+        self.batch, self.caches, self.backend = batch, caches, backend
+        self.tokens = batch.tokens
+        self.real = batch.positions >= 0
+        self.positions = jnp.maximum(batch.positions, 0)
+        self.selections: dict[int, Array] = {}
+        self._memo: dict[Any, Any] = {}
+
+    def store(
+        self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
+    ) -> None:
+        kind = cache.kind
+        row = self._pages(kind).rows(self.positions[:, None] // kind.ratio)[:, 0]
+        row = jnp.where(self.real, row, 0)
+        if tokens is not None:
+            row = jnp.where(tokens >= 0, row[tokens], 0)
+        self.caches[cache] = put(self.caches[cache], row, kind.format.encode(rows))
+
+    def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
+        ring, count = cache.kind, len(self.tokens)
+        ends = self.real & (self.positions % ratio == ratio - 1)
+        if self.batch.decode:
+            tokens = jnp.where(ends, jnp.arange(count), -1)
+        else:
+            (tokens,) = jnp.nonzero(ends, size=min(count, count // ratio + len(self.batch.slots)), fill_value=-1)
+        source, indices = self._recent(cache, rows)
+        indices = indices[tokens]
+        found = ring.format.decode(take(source, jnp.maximum(indices, 0)))
+        return Groups(jnp.where(indices[..., None] >= 0, found, 0), tokens, self.positions[tokens])
+
+    def select(
+        self, cache: Cache[Paged], q: Float[Array, "tokens heads dim"], weights: Float[Array, "tokens heads"], k: int
+    ) -> Int[Array, "tokens k"]:
+        kind = cache.kind
+        assert isinstance(kind.format, IndexKeys)
+        q, q_scales = kind.format.encode(q)
+        keys, key_scales = self.caches[cache]
+        lengths, pages = self._visible(kind), self._pages(kind)
+        # Scales are positive, so a query's can leave the ReLU and join its weight.
+        return select(q, keys, key_scales, weights * q_scales, lengths, k, pages=pages, backend=self.backend)
+
+    def attend(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        *,
+        scale: float,
+        value_dim: int,
+        entries: Cache[Paged] | None = None,
+        selection: Int[Array, "tokens k"] | None = None,
+        window: tuple[Cache[Ring], Float[Array, "tokens dim"]] | None = None,
+        sink: Float[Array, " heads"] | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
+        sources = []
+        if window is not None:
+            ring = window[0].kind
+            (rows,), indices = self._recent(*window)
+            sources.append(Source(rows, ring.format, indices, jnp.where(self.real, ring.lookback, 0)))
+        if entries is not None:
+            kind = entries.kind
+            (rows,) = self.caches[entries]
+            sources.append(Source(rows, kind.format, selection, self._visible(kind), self._pages(kind)))
+        return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+
+    def _pages(self, kind: Paged) -> Pages:
+        return Pages(self.batch.page_table, self.batch.requests, kind.rows_per_page, self.batch.decode)
+
+    def _visible(self, kind: Paged) -> Int[Array, " tokens"]:
+        return (self.batch.positions + 1) // kind.ratio
+
+    def _recent(self, cache: Cache[Ring], rows: Float[Array, "tokens dim"]) -> tuple[Stored, Int[Array, "tokens n"]]:
+        """Keep `rows`. Returns a source, and where in it each token's last `lookback` rows are; -1 pads."""
+        ring, old = cache.kind, self.caches[cache]
+        new = ring.format.encode(rows)
+        key = ring.lookback, ring.size
+        if key not in self._memo:
+            self._memo[key] = self._ring_rows(ring, len(old[0]))
+        write, read = self._memo[key]
+        self.caches[cache] = put(old, write, new)
+        if self.batch.decode:
+            return self.caches[cache], read
+        # A chunk can be longer than the ring, so it reads the old ring joined with its own rows.
+        return tuple(jnp.concatenate(pair) for pair in zip(old, new, strict=True)), read
+
+    def _ring_rows(self, ring: Ring, ring_rows: int) -> tuple[Int[Array, " tokens"], Int[Array, "tokens n"]]:
+        batch = self.batch
+        base = batch.slots[batch.requests] * ring.size
+        kept: Bool[Array, " tokens"] = self.real & (batch.positions >= batch.lengths[batch.requests] - ring.size)
+        write = jnp.where(kept, base + self.positions % ring.size, 0)
+
+        back = jnp.arange(1 - ring.lookback, 1)
+        wanted = batch.positions[:, None] + back
+        read = base[:, None] + wanted % ring.size
+        if not batch.decode:
+            is_new = wanted >= batch.starts[batch.requests][:, None]
+            read = jnp.where(is_new, ring_rows + jnp.arange(len(base))[:, None] + back, read)
+        return write, jnp.where(wanted >= 0, read, -1)
