@@ -1,0 +1,136 @@
+"""What checkpoints call each of the model's weights. `*` is a layer's number."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+type Table = dict[str, str]
+
+
+def _under(ours: str, theirs: str, table: Table) -> Table:
+    return {ours + name: theirs + spelling for name, spelling in table.items()}
+
+
+def _weights(**modules: str) -> Table:
+    return {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in modules.items()}
+
+
+@dataclass(frozen=True)
+class Naming:
+    """One set of names."""
+
+    table: Table
+    experts: str  # The module that holds a layer's routed experts.
+    projections: tuple[str, str, str]  # An expert's gate, up and down.
+
+    def whole(self, weight: str) -> str:
+        """The one tensor that holds `weight`. Experts' matrices are then stacked."""
+        pattern, layer = _split(weight)
+        stacked = pattern in (GATE_UP, DOWN)
+        name = f"{self.experts}.{pattern.rpartition('.')[2]}_proj" if stacked else self.table[pattern]
+        return name.replace("*", layer)
+
+    def by_expert(self, weight: str, experts: int) -> list[list[str]]:
+        """For each expert, the tensors whose rows join to make its matrix. Empty for other weights."""
+        pattern, layer = _split(weight)
+        if pattern not in (GATE_UP, DOWN):
+            return []
+        parts = self.projections[:2] if pattern == GATE_UP else self.projections[2:]
+        module = self.experts.replace("*", layer)
+        return [[f"{module}.{expert}.{part}.weight" for part in parts] for expert in range(experts)]
+
+
+def _split(weight: str) -> tuple[str, str]:
+    match = re.fullmatch(r"layers\.(\d+)\.(.+)", weight)
+    return (f"layers.*.{match[2]}", match[1]) if match else (weight, "")
+
+
+GATE_UP, DOWN = "layers.*.mlp.gate_up", "layers.*.mlp.down"
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+_MLP = _weights(gate="gate_proj", up="up_proj", down="down_proj")
+_TOP = {"embed": "model.embed_tokens.weight"} | _weights(norm="model.norm", head="lm_head")
+_LAYER = (
+    _weights(attention_norm="input_layernorm", mlp_norm="post_attention_layernorm")
+    | _under("mlp.shared.", "mlp.shared_experts.", _MLP)
+    | _under("mlp.router.", "mlp.gate.", {"score.weight": "weight", "bias": "e_score_correction_bias"})
+)
+
+_MLA_INDEXER = _weights(q="wq_b", k="wk", k_norm="k_norm", head_weights="weights_proj") | {"k_norm.bias": "k_norm.bias"}
+_MLA_ATTENTION = (
+    _weights(q_down="q_a_proj", q_norm="q_a_layernorm", q_up="q_b_proj", out="o_proj")
+    | _weights(kv_down="kv_a_proj_with_mqa", kv_norm="kv_a_layernorm", kv_up="kv_b_proj")
+    | _under("indexer.", "indexer.", _MLA_INDEXER)
+)
+_MLA_LAYER = _LAYER | _under("mlp.", "mlp.", _MLP) | _under("attention.", "self_attn.", _MLA_ATTENTION)
+MLA = Naming(_TOP | _under("layers.*.", "model.layers.*.", _MLA_LAYER), "model.layers.*.mlp.experts", _PROJECTIONS)
+MLA_FULL_RANK = replace(
+    MLA, table=MLA.table | {"layers.*.attention.q_up.weight": "model.layers.*.self_attn.q_proj.weight"}
+)
+
+# V4 as DeepSeek publishes it.
+_MIXER = {"mix.weight": "fn", "base": "base", "scale": "scale"}
+_COMPRESSOR = _weights(kv="wkv", gate="wgate", norm="norm") | {"position_bias": "ape"}
+_PUBLISHED_ATTENTION = (
+    _weights(q_down="wq_a", q_norm="q_norm", q_up="wq_b", kv="wkv", kv_norm="kv_norm", out_down="wo_a", out_up="wo_b")
+    | {"sink": "attn_sink"}
+    | _under("compressor.", "compressor.", _COMPRESSOR)
+    | _under("indexer.compressor.", "indexer.compressor.", _COMPRESSOR)
+    | _under("indexer.", "indexer.", _weights(q="wq_b", head_weights="weights_proj"))
+)
+_PUBLISHED_LAYER = (
+    _weights(attention_norm="attn_norm", mlp_norm="ffn_norm")
+    | _under("attention_hc.", "hc_attn_", _MIXER)
+    | _under("mlp_hc.", "hc_ffn_", _MIXER)
+    | _under("attention.", "attn.", _PUBLISHED_ATTENTION)
+    | _under("mlp.shared.", "ffn.shared_experts.", _weights(gate="w1", up="w3", down="w2"))
+    | _under("mlp.router.", "ffn.gate.", {"score.weight": "weight", "bias": "bias", "table": "tid2eid"})
+)
+V4_PUBLISHED = Naming(
+    {"embed": "embed.weight"}
+    | _weights(norm="norm", head="head")
+    | _under("head_hc.", "hc_head_", _MIXER)
+    | _under("layers.*.", "layers.*.", _PUBLISHED_LAYER),
+    "layers.*.ffn.experts",
+    ("w1", "w3", "w2"),
+)
+
+# V4 as transformers names its modules.
+_V4_TOP = _TOP | _under("head_hc.", "model.hc_head.hc_", _MIXER)
+_MODULE_COMPRESSOR = _weights(kv="kv_proj", gate="gate_proj", norm="kv_norm") | {"position_bias": "position_bias"}
+_MODULE_ATTENTION = (
+    _weights(q_down="q_a_proj", q_norm="q_a_norm", q_up="q_b_proj", kv="kv_proj", kv_norm="kv_norm")
+    | _weights(out_down="o_a_proj", out_up="o_b_proj")
+    | {"sink": "sinks"}
+    | _under("compressor.", "compressor.", _MODULE_COMPRESSOR)
+    | _under("indexer.compressor.", "compressor.indexer.", _MODULE_COMPRESSOR)
+    | _under("indexer.", "compressor.indexer.", _weights(q="q_b_proj", head_weights="scorer.weights_proj"))
+)
+_MODULE_LAYER = (
+    _LAYER
+    | {"mlp.router.table": "mlp.gate.tid2eid"}
+    | _under("attention_hc.", "attn_hc.", _MIXER)
+    | _under("mlp_hc.", "ffn_hc.", _MIXER)
+    | _under("attention.", "self_attn.", _MODULE_ATTENTION)
+)
+V4_MODULES = Naming(_V4_TOP | _under("layers.*.", "model.layers.*.", _MODULE_LAYER), MLA.experts, _PROJECTIONS)
+
+# `save_pretrained` turns only some module names back into published ones, and gets `kv_norm` wrong.
+_SAVED_LAYER = _PUBLISHED_LAYER | {"attention.kv_norm.weight": "attn.norm.weight"}
+V4_SAVED = Naming(
+    _V4_TOP | _weights(head="head") | _under("layers.*.", "model.layers.*.", _SAVED_LAYER),
+    "model.layers.*.ffn.experts",
+    V4_PUBLISHED.projections,
+)
+
+
+def namings(model_type: str, weights: Collection[str]) -> tuple[Naming, ...]:
+    if model_type == "deepseek_v4":
+        return V4_PUBLISHED, V4_MODULES, V4_SAVED
+    return (MLA if "layers.0.attention.q_down.weight" in weights else MLA_FULL_RANK,)
+
+
+def is_unused(tensor: str, layers: int, shared_indexers: set[int]) -> bool:
+    """Whether `tensor` belongs to an MTP block, a layer past the last, or the indexer of a layer that shares one."""
+    if match := re.match(r"(?:model\.)?layers\.(\d+)\.(self_attn\.indexer\.)?", tensor):
+        return int(match[1]) >= layers or (match[2] is not None and int(match[1]) in shared_indexers)
+    return tensor.startswith(("mtp.", "model.mtp."))

@@ -1,0 +1,131 @@
+"""config.json values: transformers' defaults for each model type, and the real models as changes to them."""
+
+from typing import Any
+
+type Raw = dict[str, Any]
+
+_COMMON: Raw = {
+    "vocab_size": 129280,
+    "eos_token_id": 1,
+    "rms_norm_eps": 1e-6,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+}
+_INDEXER: Raw = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_V3: Raw = _COMMON | {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "intermediate_size": 18432,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+_V32: Raw = _V3 | _INDEXER | {"model_type": "deepseek_v32", "max_position_embeddings": 163840}
+_GLM: Raw = _V32 | {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "num_hidden_layers": 78,
+    "hidden_size": 6144,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "intermediate_size": 12288,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "indexer_rope_interleave": True,
+}
+_V4: Raw = (_COMMON | _INDEXER) | {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "hidden_size": 4096,
+    "max_position_embeddings": 1048576,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_topk": 512,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+}
+DEFAULTS: dict[str, Raw] = {raw["model_type"]: raw for raw in (_V3, _V32, _GLM, _V4)}
+
+_V3_YARN: Raw = {
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+_GLM_5: Raw = _GLM | {"rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]}
+_V4_FLASH: Raw = _V4 | {
+    "qk_rope_head_dim": 64,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    "compress_ratios": [0, 0] + [4, 128] * 20 + [4, 0],  # The last is the MTP block's.
+}
+
+PRESETS: dict[str, Raw] = {
+    "DeepSeek-V3.1": _V3 | _V3_YARN,
+    "DeepSeek-V3.2": _V32 | _V3_YARN,
+    "DeepSeek-V4-Flash": _V4_FLASH,
+    "DeepSeek-V4-Pro": _V4_FLASH
+    | {
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "o_groups": 16,
+        "index_topk": 1024,
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 3072,
+        "routed_scaling_factor": 2.5,
+        "compress_ratios": [128, 128] + [4, 128] * 29 + [4, 0],
+    },
+    "GLM-5": _GLM_5,
+    "GLM-5.2": _GLM_5
+    | {"max_position_embeddings": 1048576, "rope_theta": 8e6, "index_topk_freq": 4, "index_skip_topk_offset": 3},
+    # One layer of each kind. The vocabulary is 256 bytes, then BOS and EOS.
+    "tiny-v4": _V4
+    | {
+        "vocab_size": 258,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "hidden_size": 64,
+        "max_position_embeddings": 8192,
+        "num_attention_heads": 4,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "index_n_heads": 8,
+        "index_head_dim": 16,
+        "index_topk": 16,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
+}

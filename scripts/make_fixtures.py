@@ -1,0 +1,236 @@
+"""Write random checkpoints with transformers, and beside each what transformers computes from it in float32.
+
+Needs torch and transformers (5.17 or newer), which the project itself does not.
+
+    python scripts/make_fixtures.py                   the tiny checkpoints in tests/fixtures
+    python scripts/make_fixtures.py --real-heads DIR  larger ones, with the head sizes that the GPU kernels take
+
+A folder's `expected.npz` has `prompt`, `logits`, `selections.<layer>` (sorted, -1 pads) and, if tiny, `greedy`.
+"""
+
+import argparse
+import copy
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
+MARGIN = 2e-5  # Well above float32's rounding, so that every machine makes the same choices.
+
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256, "beta_fast": 8.0, "beta_slow": 1.0}
+COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,  # transformers uses this for MLA's two inner norms, whatever the config says.
+}
+MLA = COMMON | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "intermediate_size": 40,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+}
+# With few heads the ReLU leaves many scores at exactly zero, and torch.topk breaks ties arbitrarily.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 32}
+TINY: dict[str, dict[str, Any]] = {
+    "v3": MLA
+    | {
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 2,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "rope_scaling": YARN | {"mscale": 1.2, "mscale_all_dim": 0.7},
+    },
+    "v32": MLA
+    | INDEXER
+    | {"model_type": "deepseek_v32", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm": MLA
+    | INDEXER
+    | {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "indexer_types": ["full", "shared", "full", "shared"],
+    },
+    "v4": COMMON
+    | INDEXER
+    | {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 4, 128, 4],
+        "num_hash_layers": 1,
+        "head_dim": 32,
+        "index_topk": 16,
+        "o_groups": 2,
+        "o_lora_rank": 12,
+        "swiglu_limit": 1.5,  # Low enough for unit-variance activations to reach it.
+        "rope_scaling": YARN,
+    },
+}
+
+WIDE = {
+    "vocab_size": 1024,
+    "hidden_size": 512,
+    "num_attention_heads": 16,
+    "q_lora_rank": 256,
+    "qk_rope_head_dim": 64,
+    "moe_intermediate_size": 256,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 128,
+}
+WIDE_MLA = WIDE | {"num_key_value_heads": 16, "kv_lora_rank": 512, "intermediate_size": 512}
+REAL_HEADS: dict[str, dict[str, Any]] = {
+    "v32": TINY["v32"] | WIDE_MLA | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    "glm": TINY["glm"] | WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
+    "v4": TINY["v4"] | WIDE | {"head_dim": 512, "o_lora_rank": 128},
+}
+
+
+class Margins(TorchFunctionMode):
+    """Finds the smallest gap, in any top-k, between the last score taken and the first one left."""
+
+    smallest = float("inf")
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk) and (k := result[0].shape[-1]) < args[0].shape[-1]:
+            taken, left = args[0].sort(descending=True).values[..., k - 1 : k + 1].unbind(-1)
+            gaps = (taken - left)[left > -1e30]
+            self.smallest = min([self.smallest, *gaps.tolist()])
+        return result
+
+
+def build(settings: dict[str, Any]) -> Any:
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+
+
+def randomise(model: Any) -> None:
+    """Fill every parameter and buffer. All but the router biases are exact in bfloat16."""
+    for name, tensor in sorted(model.state_dict().items()):
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
+            continue
+        noise = torch.randn(tensor.shape)
+        if name.endswith("e_score_correction_bias"):
+            tensor.copy_(6.8 + 0.3 * torch.rand(tensor.shape))
+        elif name.endswith(("norm.weight", "scale")):
+            tensor.copy_((1 + 0.2 * noise).bfloat16())
+        elif tensor.ndim == 1 or name.endswith(("position_bias", "embed_tokens.weight")):
+            tensor.copy_((0.7 * noise).bfloat16())
+        else:
+            tensor.copy_((noise * tensor.shape[-1] ** -0.5).bfloat16())
+
+
+def run(model: Any, prompt: torch.Tensor) -> dict[str, np.ndarray]:
+    found = {"prompt": prompt.numpy().astype(np.int32)}
+    ratio = 4 if model.config.model_type == "deepseek_v4" else 1
+    visible = (np.arange(len(prompt))[:, None] + 1) // ratio
+
+    def record(layer: str, chosen: torch.Tensor) -> None:
+        entries = chosen[0].numpy()
+        found[f"selections.{layer}"] = np.sort(np.where(entries < visible, entries, -1)).astype(np.int16)
+
+    hooks = [
+        module.register_forward_hook(lambda _module, _inputs, chosen, layer=name.split(".")[2]: record(layer, chosen))
+        for name, module in model.named_modules()
+        if name.endswith(".indexer")
+    ]
+    found["logits"] = model(prompt[None], use_cache=False).logits[0].numpy()
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def greedy(model: Any, tokens: torch.Tensor, count: int) -> np.ndarray:
+    for _ in range(count):
+        best = model(tokens[None], use_cache=False).logits[0, -1].topk(1).indices
+        tokens = torch.cat([tokens, best])
+    return tokens[-count:].numpy().astype(np.int32)
+
+
+def as_glm(model: Any, indexer_types: list[str]) -> Any:
+    """V3.2's weights in GLM's code, which differs only in interleaving the indexer's RoPE and in sharing indexers."""
+    glm = build(TINY["v32"] | {"model_type": "glm_moe_dsa", "indexer_types": indexer_types})
+    weights = model.state_dict()
+    glm.load_state_dict({name: weights[name] for name in glm.state_dict()})
+    return glm
+
+
+def save(model: Any, folder: Path, results: dict[str, dict[str, np.ndarray]]) -> None:
+    for parameter in model.parameters():  # Buffers, the router biases among them, keep their types.
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(folder)
+    for name, arrays in results.items():
+        np.savez_compressed(folder / f"{name}.npz", **arrays)
+
+
+def write_tiny(name: str, folder: Path) -> None:
+    model = build(TINY[name])
+    for seed in itertools.count():
+        torch.manual_seed(seed)
+        randomise(model)
+        prompt = torch.randint(model.config.vocab_size, (377,))  # Decoding goes on past the third C128 entry.
+        with Margins() as margins:
+            results = {"expected": run(model, prompt)}
+            if margins.smallest > MARGIN and name == "v32":
+                results["interleaved"] = run(as_glm(model, ["full", "full", "full"]), prompt)
+                results["shared"] = run(as_glm(model, ["full", "full", "shared"]), prompt)
+            if margins.smallest > MARGIN:
+                results["expected"]["greedy"] = greedy(model, prompt, 12)
+        if margins.smallest > MARGIN:
+            break
+    save(model, folder, results)
+    if name == "v4":
+        model.save_pretrained(folder / "modules", save_original_format=False)
+    print(f"{folder}: seed {seed}, smallest top-k margin {margins.smallest:.1e}")
+
+
+def write_real_heads(name: str, folder: Path) -> None:
+    model = build(REAL_HEADS[name])
+    torch.manual_seed(0)
+    randomise(model)
+    with Margins() as margins:
+        expected = run(model, torch.randint(model.config.vocab_size, (700,)))
+    save(model, folder, {"expected": expected})
+    print(f"{folder}: smallest top-k margin {margins.smallest:.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--real-heads", type=Path, metavar="DIR", help="write the larger checkpoints under DIR")
+    parser.add_argument("--tiny", type=Path, default=FIXTURES, metavar="DIR", help="where the tiny checkpoints go")
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    with torch.no_grad():
+        for name in REAL_HEADS if options.real_heads else TINY:
+            if options.real_heads:
+                write_real_heads(name, options.real_heads / name)
+            else:
+                write_tiny(name, options.tiny / name)
+
+
+if __name__ == "__main__":
+    main()
