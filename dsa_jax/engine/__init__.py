@@ -1,0 +1,1 @@
+"""Turns requests into steps. `request`, `pages` and `scheduler` know nothing of JAX."""

@@ -1,0 +1,79 @@
+"""Compiles each program once, ahead of time or on first use, and keeps the results on disk."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.stages import Compiled, Traced
+from tqdm.auto import tqdm
+
+from pallas_kernels import dispatch
+
+logger = logging.getLogger(__name__)
+
+MAX_THREADS = 8  # Each holds a whole program's worth of the compiler's memory.
+
+
+def keep_programs_on_disk() -> None:
+    """Turn on JAX's persistent cache, where the user's own settings leave room for it."""
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-jax" / "programs"
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except (OSError, RuntimeError) as error:
+            logger.warning("Compiled programs will not be kept between runs: %s", error)
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        compilation_cache.reset_cache()  # JAX looks for a cache only once, and may already have.
+    # JAX's default skips programs that compile in under a second, and we have several.
+    least = "jax_persistent_cache_min_compile_time_secs"
+    if least.upper() not in os.environ and jax.config.values[least] == 1.0:
+        jax.config.update(least, 0.0)
+
+
+class Compiler:
+    """Programs by key. They are called as executables, which fail on other arguments and never trace again."""
+
+    def __init__(self) -> None:
+        self._traced: dict[Hashable, Traced] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._logged: set[dispatch.Choice] = set()
+
+    def trace(self, key: Hashable, tracer: Callable[..., Traced]) -> Traced:
+        """Logs each choice of a back end the first time that it is made."""
+        if key not in self._traced:
+            with dispatch.record() as choices:
+                self._traced[key] = tracer(key)
+            for choice in choices:
+                if choice not in self._logged:
+                    self._logged.add(choice)
+                    logger.info("%s uses the %s back end: %s", *choice)
+        return self._traced[key]
+
+    def get(self, key: Hashable, tracer: Callable[..., Traced]) -> Compiled:
+        if key not in self._compiled:
+            self._compiled[key] = self.trace(key, tracer).lower().compile()
+        return self._compiled[key]
+
+    def warm_up(self, keys: Sequence[Hashable], tracer: Callable[..., Traced]) -> None:
+        """Tracing and lowering hold the GIL and compiling does not, so the next is lowered while these compile."""
+        threads = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
+        try:
+            with tqdm(total=len(keys), desc="Compiling", unit="program", delay=1, miniters=0) as bar:
+                futures = {}
+                for key in keys:
+                    futures[key] = threads.submit(self.trace(key, tracer).lower().compile)
+                    bar.update(sum(future.done() for future in futures.values()) - bar.n)
+                for key, future in futures.items():
+                    self._compiled[key] = future.result()
+                    bar.update(sum(future.done() for future in futures.values()) - bar.n)
+        finally:
+            threads.shutdown(cancel_futures=True)

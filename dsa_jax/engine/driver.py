@@ -1,0 +1,101 @@
+"""The loop, on a thread of its own. It launches step n + 1 before it reads step n."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from dsa_jax.engine.packing import Sample
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.runner import Runner, Step
+from dsa_jax.engine.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    """Receives a request's results, on the driver's thread."""
+
+    def receive(self, result: Any) -> bool:
+        """Takes a `Sample`, or a probe's `Rows`. Returns whether the request is over."""
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Driver:
+    """Only its thread touches the scheduler and the runner, so an interrupted caller cannot leave them half-way."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self.failure: str | None = None
+        self._open: dict[Request, Listener] = {}
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="dsa-jax driver", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Mapping[Request, Listener]) -> None:
+        """They arrive together, so the same call makes the same batches."""
+        self._inbox.put(partial(self._add, requests))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Harmless for requests that are over."""
+        self._inbox.put(partial(self._remove, list(requests)))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # The garbage collector can call this on any thread.
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+        except Exception as error:
+            logger.exception("The engine has stopped")
+            self._fail(f"the engine has stopped: {type(error).__name__}: {error}")
+            while command := self._inbox.get():  # Late arrivals must fail too, not wait.
+                command()
+        else:
+            self._fail("the engine is closed")
+        del self.runner
+
+    def _loop(self) -> None:
+        launched: Step | None = None
+        while True:
+            while not self._inbox.empty() or not (launched or self._open):
+                command = self._inbox.get()
+                if command is None:
+                    return
+                command()
+            pieces = self.scheduler.schedule()
+            previous, launched = launched, self.runner.launch(pieces) if pieces else None
+            if previous:
+                self._deliver(previous)
+                del previous
+
+    def _deliver(self, step: Step) -> None:
+        for request, result in self.runner.read(step):
+            if request in self._open:  # Or it ended after this step was launched.
+                if isinstance(result, Sample):
+                    request.append(result.token)
+                if self._open[request].receive(result):
+                    self._remove([request])
+
+    def _add(self, requests: Mapping[Request, Listener]) -> None:
+        for request, listener in requests.items():
+            if self.failure:
+                listener.fail(RuntimeError(self.failure))
+            else:
+                self._open[request] = listener
+                self.scheduler.add(request)
+
+    def _remove(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if self._open.pop(request, None):
+                self.scheduler.remove(request)
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        while self._open:
+            self._open.popitem()[1].fail(RuntimeError(reason))

@@ -1,0 +1,112 @@
+"""The memory plan: from an abstract model and a device, the sizes of the pools."""
+
+import logging
+import math
+import os
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from dsa_jax import cache
+from dsa_jax.batch import PAGE_SIZE
+from dsa_jax.config import MlaConfig, V4Config
+from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.programs import LOGITS_TILE
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.models.base import Model
+from pallas_kernels.indexer import SCORE_BYTES
+
+logger = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = 2**28
+CPU_LEAST_TOKENS = 4096
+REFERENCE_CONTEXT = 4096  # The reference ops score every position that a page table could hold.
+SELECTION_BYTES = 2**27  # The most that `LLM.selections` asks of one chunk.
+POOL_SHARE = 0.9  # Of what is left. The rest allows for fragmentation.
+
+
+def free_bytes(device: jax.Device) -> int:
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def weight_bytes(model: Model) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(nnx.state(model)))
+
+
+def activation_bytes(model: Model) -> int:
+    """An upper estimate of what one token of a chunk needs in its widest layer. Layers reuse the same memory."""
+    config = model.config
+    assert isinstance(config, MlaConfig | V4Config)
+    if isinstance(config, V4Config):
+        head_dim, streams, dense_width = config.head_dim, config.streams, 0
+    else:
+        head_dim, streams, dense_width = config.kv_rank + config.rope.dim, 1, config.dense_width
+    indexer = config.indexer.heads * config.indexer.dim + config.indexer.top_k if config.indexer else 0
+    attention = config.heads * head_dim + indexer
+    mlp = max(dense_width, config.moe.active * (config.hidden_size + config.moe.width) + config.moe.shared_width)
+    # Each value may be held twice in the model's type and twice in float32.
+    return (max(attention, mlp) + streams * config.hidden_size) * (2 * jnp.dtype(model.precision.dtype).itemsize + 8)
+
+
+def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
+    """What a step needs on top of weights and caches."""
+    logits = 4 * model.config.vocab_size * (6 * slots + LOGITS_TILE)
+    joined_ring = (slots + 1) * max((cache.slot_bytes([c]) for c in model.caches()), default=0)
+    tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
+    return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + 8 * SELECTION_BYTES
+
+
+def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
+    """`free` is the device's free memory before the weights are loaded."""
+    config, declared = model.config, model.caches()
+    if options.context_length and options.context_length > config.max_positions:
+        advice = f"at most the model's {config.max_positions}, or raise max_position_embeddings in hf_overrides"
+        refuse("context_length", options.context_length, advice)
+    longest = REFERENCE_CONTEXT if options.kernel_backend == "reference" else config.max_positions
+    context = options.context_length or min(longest, config.max_positions)
+    slots = options.max_running_requests or (8 if on_cpu else 64)
+    tokens = min(options.max_total_tokens or math.inf, slots * _pages(context) * PAGE_SIZE)
+    slots = min(slots, _pages(tokens))  # Each running request holds a page.
+    chunk = int(min(options.chunked_prefill_size or (512 if on_cpu else 8192), tokens))
+
+    weights, page = weight_bytes(model), max(cache.page_bytes(declared), 1)
+    if weights > free:
+        raise ValueError(
+            f"the weights need {_size(weights)} and the device has {_size(free)} free; use a larger device, "
+            "or fewer layers with hf_overrides={'num_hidden_layers': 4}"
+        )
+    per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size)
+    # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
+    scratch = max(chunk, slots) * activation_bytes(model) if on_cpu else scratch_bytes(model, max(chunk, slots), slots)
+    room = (free - weights - per_request - scratch) // page - 1
+    summary = f"weights {_size(weights)}, state of {slots} requests {_size(per_request)}, scratch {_size(scratch)}"
+    if room < 1:
+        raise ValueError(
+            f"no room is left for a cache pool in {_size(free)}, after {summary}; use a chunked_prefill_size below "
+            f"{chunk} or a max_running_requests below {slots}"
+        )
+    if options.max_total_tokens is None:
+        budget = max(CPU_POOL_BYTES // page, _pages(CPU_LEAST_TOKENS), _pages(options.context_length or 0))
+        tokens = min(tokens, max(1, int(room * POOL_SHARE)) * PAGE_SIZE, budget * PAGE_SIZE if on_cpu else 2**30)
+    elif _pages(tokens) > room:
+        advice = f"at most {room * PAGE_SIZE}, which is what fits in {_size(free)} after {summary}"
+        refuse("max_total_tokens", options.max_total_tokens, advice)
+
+    pages = _pages(tokens)
+    if tokens < (options.context_length or 0):
+        logger.warning("context_length is cut from %d to the %d tokens that the cache pool holds", context, tokens)
+    context = int(min(context, tokens))
+    logger.info("Memory: %s, pool of %d tokens %s; context length %d", summary, tokens, _size(pages * page), context)
+    return Limits(page_size=PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context)
+
+
+def _pages(tokens: float) -> int:
+    return math.ceil(tokens / PAGE_SIZE)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

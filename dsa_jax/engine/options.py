@@ -1,0 +1,55 @@
+"""The keywords of `LLM`, each of which is also a flag of the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from dsa_jax.batch import PAGE_SIZE
+from dsa_jax.engine.checks import check_flag, check_integer, refuse
+from pallas_kernels.dispatch import Backend, check_backend
+
+
+def _option(default: Any, kind: type, about: str, **rules: Any) -> Any:
+    """`rules` may give `choices`, the `least` value, or the feature that is `missing` for all but the default."""
+    return field(default=default, metadata={"kind": kind, "about": about, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None leaves a value to the engine, which chooses by the model and the device."""
+
+    dtype: str = _option("auto", str, "type of weights and activations", choices=("auto", "bfloat16", "float32"))
+    kv_cache_dtype: str = _option("auto", str, "type of cached rows", choices=("auto", "bfloat16", "fp8_e4m3"))
+    load_format: str = _option("auto", str, "dummy is seeded random weights from a config", choices=("auto", "dummy"))
+    hf_overrides: Mapping[str, Any] | None = _option(None, dict, "JSON object laid over config.json")
+    kernel_backend: Backend = _option("auto", str, "auto, gpu, xla or reference")
+    context_length: int | None = _option(None, int, "most tokens in one request, prompt and output together", least=2)
+    max_total_tokens: int | None = _option(None, int, "tokens in the cache pool, over all requests", least=PAGE_SIZE)
+    max_running_requests: int | None = _option(None, int, "most requests in one step", least=1)
+    chunked_prefill_size: int | None = _option(None, int, "most prompt tokens in one step", least=1)
+    warmup: bool | None = _option(None, bool, "compile every bucket at start-up instead of on first use")
+    disable_radix_cache: bool = _option(False, bool, "no effect: there is no prefix cache yet")
+    tp_size: int = _option(1, int, "only 1", least=1, missing="tensor parallelism")
+    dp_size: int = _option(1, int, "only 1", least=1, missing="data parallelism")
+    ep_size: int = _option(1, int, "only 1", least=1, missing="expert parallelism")
+    enable_dp_attention: bool = _option(False, bool, "not supported yet", missing="DP attention")
+    enable_dsa_prefill_context_parallel: bool = _option(False, bool, "not supported yet", missing="context parallelism")
+    speculative_num_steps: int = _option(0, int, "only 0", least=0, missing="speculative decoding")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, value, rules = option.name, getattr(self, option.name), option.metadata
+            if value is None and option.default is None:
+                continue
+            if "missing" in rules and value != option.default:
+                refuse(name, value, f"{name}={option.default}, since {rules['missing']} is not supported yet")
+            if "choices" in rules and value not in rules["choices"]:
+                refuse(name, value, " or ".join(map(repr, rules["choices"])))
+            if rules["kind"] is int:
+                check_integer(name, value, rules["least"])
+                object.__setattr__(self, name, int(value))
+            elif rules["kind"] is bool:
+                check_flag(name, value)
+            elif rules["kind"] is dict and not isinstance(value, Mapping):
+                refuse(name, value, "a dict of config values, such as {'num_hidden_layers': 4}")
+        check_backend(self.kernel_backend, "kernel_backend")

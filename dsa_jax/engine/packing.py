@@ -1,0 +1,144 @@
+"""A step's inputs and results, each packed into one int32 array so that it is one transfer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsa_jax.engine.request import Piece, Request
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.sampling import Settings
+
+ON_DEVICE = -1  # Stands for a request's newest token, which the host has not read yet.
+
+
+class Layout:
+    """Named fields, end to end. A frozen subclass gives their shapes, and is the key of a compiled program."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def split(self, packed: Any) -> dict[str, Any]:
+        """Views of a NumPy array, or slices of a JAX one."""
+        fields, start = {}, 0
+        for name, shape in self.shapes.items():
+            fields[name] = packed[start : (start := start + math.prod(shape))].reshape(shape)
+        return fields
+
+
+@dataclass(frozen=True)
+class TrunkInput(Layout):
+    """The fields of `Batch`, and `picks`: the tokens whose logits are sampled."""
+
+    tokens: int
+    decode: bool
+    limits: Limits
+    selections: bool = False  # Whether the program returns them.
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        requests = min(self.tokens, self.limits.slots)
+        return {
+            **dict.fromkeys(["tokens", "positions", "requests"], (self.tokens,)),
+            **dict.fromkeys(["starts", "lengths", "slots", "picks"], (requests,)),
+            "page_table": (requests, self.limits.pages_for(self.limits.context)),
+        }
+
+    def pack(self, pieces: Sequence[Piece]) -> np.ndarray:
+        packed = np.zeros(self.size, np.int32)
+        fields = self.split(packed)
+        tokens: list[int] = []
+        positions: list[int] = []
+        requests: list[int] = []
+        picks = []
+        for row, (request, start, end, samples) in enumerate(pieces):
+            tokens += request.tokens[start:end] or [ON_DEVICE]
+            positions += range(start, end)
+            requests += [row] * (end - start)
+            fields["page_table"][row, : len(request.pages)] = request.pages
+            if samples:
+                picks.append(len(tokens) - 1)
+        fields["positions"][:] = -1
+        for name, values in {
+            "tokens": tokens,
+            "positions": positions,
+            "requests": requests,
+            "starts": [piece.start for piece in pieces],
+            "lengths": [piece.end for piece in pieces],
+            "slots": [piece.request.slot for piece in pieces],
+            "picks": picks,
+        }.items():
+            fields[name][: len(values)] = values
+        return packed
+
+
+@dataclass(frozen=True)
+class SamplerInput(Layout):
+    rows: int
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        rows = self.rows
+        return {
+            "settings": (rows, len(Settings._fields)),
+            "seeds": (rows, 2),
+            "slots": (rows,),
+            "steps": (rows,),
+            "top": (),
+        }
+
+    def pack(self, pieces: Sequence[Piece], vocab: int) -> np.ndarray:
+        packed = np.zeros(self.size, np.int32)
+        fields, count = self.split(packed), len(pieces)
+        requests = [piece.request for piece in pieces]
+        settings = fields["settings"].view(np.float32)
+        settings[:, Settings._fields.index("repetition_penalty")] = 1
+        settings[:count] = [_settings(request, vocab) for request in requests]
+        fields["seeds"].view(np.uint32)[:count] = [divmod(request.seed, 2**32) for request in requests]
+        fields["slots"][:count] = [request.slot for request in requests]
+        fields["steps"][:count] = [piece.end - piece.request.prompt_length for piece in pieces]
+        fields["top"][...] = max(map(_top_count, requests))
+        return packed
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: float
+    top_logprobs: dict[int, float]  # Best first.
+
+
+def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample]:
+    """`packed` is [rows, 2, 1 + MAX_TOP_LOGPROBS]: ids and the bits of their log-probabilities, the sampled first."""
+    width = 1 + max(map(_top_count, requests))
+    all_ids, all_logprobs = packed[:, 0, :width].tolist(), packed.view(np.float32)[:, 1, :width].tolist()
+    samples = []
+    for request, ids, logprobs in zip(requests, all_ids, all_logprobs, strict=False):
+        top = {ids[i]: logprobs[i] for i in range(1, 1 + _top_count(request)) if ids[i] >= 0}
+        samples.append(Sample(ids[0], logprobs[0], top))
+    return samples
+
+
+def count_seen(request: Request, vocab: int) -> np.ndarray:
+    """The request's row of `seen`, as `sampling.penalise` defines it."""
+    prompt, generated = np.split(np.array(request.tokens), [request.prompt_length])
+    seen = 2 * np.bincount(generated, minlength=vocab).astype(np.int32)
+    seen[prompt] |= 1
+    return seen
+
+
+def _settings(request: Request, vocab: int) -> tuple[float, ...]:
+    p = request.params
+    top_k = p.top_k if 0 < p.top_k < vocab else 0
+    return p.temperature, p.top_p, top_k, p.min_p, p.presence_penalty, p.frequency_penalty, p.repetition_penalty
+
+
+def _top_count(request: Request) -> int:
+    logprobs = request.params.logprobs
+    return 0 if logprobs is True else int(logprobs or 0)

@@ -1,0 +1,88 @@
+"""What runs on the device, written for one DP rank. The trunk is slow to compile, so all else is apart from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from dsa_jax import sampling
+from dsa_jax.batch import Batch
+from dsa_jax.cache import Caches
+from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
+from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
+from dsa_jax.models.base import Model
+from dsa_jax.paged_state import PagedState
+from dsa_jax.sharding import spec
+from pallas_kernels.arrays import pad_to
+from pallas_kernels.dispatch import Backend
+
+LOGITS_TILE = 256  # Rows of `LLM.logits` on the device at once.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Some of a model's arrays as a flat list, which is far cheaper to pass to a program than a module."""
+
+    leaves: Sequence[Array]
+    rebuild: Callable[[Sequence[Array]], Model]
+
+
+def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: tuple[int, ...]) -> Any:
+    """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis."""
+    rebuild = weights.rebuild  # JAX's caches keep the closures below, so they must hold no array.
+    weight_specs: list[PartitionSpec] = [leaf.sharding.spec for leaf in weights.leaves]  # type: ignore[attr-defined]
+
+    def local(leaves: Sequence[Array], arrays: tuple) -> Any:
+        results = function(rebuild(leaves), *jax.tree.map(lambda x: x[0], arrays))
+        return jax.tree.map(lambda x: x[None], results)
+
+    def program(leaves: Sequence[Array], *arrays: Any) -> Any:
+        rank = spec(["rank"])
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=(weight_specs, rank), out_specs=rank, check_vma=False)
+        return mapped(leaves, arrays)
+
+    program.__name__ = getattr(function, "func", function).__name__
+    return jax.jit(program, donate_argnums=[1 + i for i in donate])
+
+
+def trunk(
+    model: Model, arrays: list[Array], newest: Array, packed: Array, *, layout: TrunkInput, tree: Any, backend: Backend
+) -> tuple[list[Array], Array, Array, dict[int, Array]]:
+    """Returns the caches' arrays, the hidden state of the picked tokens and of all tokens, and any selections."""
+    fields = layout.split(packed)
+    picks, tokens = fields.pop("picks"), fields["tokens"]
+    fields["tokens"] = jnp.where(tokens == ON_DEVICE, newest[fields["slots"][fields["requests"]]], tokens)
+    caches: Caches = jax.tree.unflatten(tree, arrays)
+    state = PagedState(Batch(**fields, decode=layout.decode), caches, backend)
+    hidden = model(state)
+    # One shape for every bucket, so that one set of samplers serves them all.
+    picked = pad_to(hidden[picks], layout.limits.slots, 0)
+    return jax.tree.leaves(caches), picked, hidden, state.selections if layout.selections else {}
+
+
+def sampler(
+    model: Model, newest: Array, seen: Array, picked: Array, packed: Array, *, layout: SamplerInput
+) -> tuple[Array, Array, Array]:
+    """Returns each slot's newest token, its `seen`, and what `packing.read_samples` reads."""
+    fields = layout.split(packed)
+    slots, settings = fields["slots"], sampling.Settings(*fields["settings"].view(jnp.float32).T)
+    logits = model.logits(picked[: layout.rows])
+    penalised = sampling.penalise(logits, seen[slots], settings)
+    tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
+    ids = jnp.concatenate([tokens[:, None], sampling.likeliest(logits, fields["top"], MAX_TOP_LOGPROBS)], axis=1)
+    logprobs = jnp.take_along_axis(logits, ids, axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    results = jnp.stack([ids, logprobs.view(jnp.int32)], axis=1)
+    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), results
+
+
+def set_seen(model: Model, seen: Array, slot: Array, row: Array) -> Array:
+    return seen.at[slot].set(row)
+
+
+def logits_tile(model: Model, hidden: Array, start: Array) -> Array:
+    rows = start + lax.iota(jnp.int32, min(len(hidden), LOGITS_TILE))
+    return model.logits(hidden.at[rows].get(mode="clip"))

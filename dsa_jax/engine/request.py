@@ -1,0 +1,49 @@
+"""A request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dsa_jax.engine.sampling_params import SamplingParams
+
+type Probe = Literal["logits", "selections"]
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # The prompt, then each generated token once the host has read it.
+    limit: int  # It ends at this many tokens.
+    params: SamplingParams = field(default_factory=SamplingParams)
+    seed: int = 0
+    probe: Probe | None = None  # Report this for every prompt token, and generate nothing.
+    max_chunk: int | None = None
+
+    prompt_length: int = field(init=False)
+    unread: int = 0  # Tokens that launched steps will sample.
+    computed: int = 0  # Tokens that launched steps will have cached.
+    slot: int = 0
+    pages: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+    @property
+    def remaining(self) -> int:
+        """Tokens still to run. The very last token is sampled but never run."""
+        return self.length - self.computed if self.length < self.limit else 0
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.unread -= 1
+
+
+class Piece(NamedTuple):
+    """One request's share of a step."""
+
+    request: Request
+    start: int
+    end: int
+    samples: bool

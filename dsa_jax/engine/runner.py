@@ -1,0 +1,175 @@
+"""Owns the device's arrays. Pads a step to a bucket, launches it without waiting, and reads it later."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+from jax.stages import Traced
+
+from dsa_jax import cache
+from dsa_jax.engine import programs
+from dsa_jax.engine.compiler import Compiler
+from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples
+from dsa_jax.engine.request import Piece, Request
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.models.base import Model
+from dsa_jax.sharding import sharding
+from pallas_kernels.arrays import round_up
+from pallas_kernels.dispatch import Backend
+
+
+class Rows(NamedTuple):
+    """What a probe asked for, for tokens `start` to `end` of its prompt: logits, or selections by layer."""
+
+    start: int
+    end: int
+    values: Any
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launched step. The device may still be working on it."""
+
+    pieces: Sequence[Piece]
+    layout: TrunkInput
+    samples: Array | None
+    picked: Array
+    hidden: Array | None
+    selections: dict[int, Array]
+
+
+@dataclass(frozen=True)
+class LogitsOf:
+    layout: TrunkInput
+
+
+SET_SEEN = "set_seen"
+
+
+def decode_buckets(limits: Limits) -> list[int]:
+    """Steps of 8. Decoding is bound by reading weights, and padding reads no experts."""
+    return [8**i for i in range(8) if 8**i < limits.slots] + [limits.slots]
+
+
+def prefill_buckets(limits: Limits) -> list[int]:
+    """Steps of 4, down from the largest step."""
+    largest = round_up(limits.step_tokens, 8)
+    return [round_up(largest // 4**i, 8) for i in (3, 2, 1) if largest // 4**i >= 64] + [largest]
+
+
+def flatten(model: Model) -> tuple[programs.Weights, programs.Weights]:
+    """All the weights, and those outside the layers, which are all that the head can need."""
+    graph, state = nnx.split(model)
+    with_paths, tree = jax.tree.flatten_with_path(state)
+    abstract = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in with_paths]
+
+    def rebuild(places: Sequence[int], leaves: Sequence[Array]) -> Model:
+        given = dict(zip(places, leaves, strict=True))
+        return nnx.merge(graph, tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(abstract)]))
+
+    def subset(places: Sequence[int]) -> programs.Weights:
+        return programs.Weights([with_paths[i][1] for i in places], partial(rebuild, places))
+
+    outside = [i for i, (path, _) in enumerate(with_paths) if path[0].key != "layers"]
+    return subset(range(len(with_paths))), subset(outside)
+
+
+class Runner:
+    def __init__(self, model: Model, mesh: Mesh, limits: Limits, backend: Backend, warmup: bool) -> None:
+        self.mesh, self.limits, self.backend, self.vocab = mesh, limits, backend, model.config.vocab_size
+        self.by_rank = sharding(mesh, ["rank"])
+        self.weights, self.head = flatten(model)
+        self.samplers = [SamplerInput(rows) for rows in decode_buckets(limits)]
+        self.decodes = [TrunkInput(tokens, True, limits) for tokens in decode_buckets(limits)]
+        self.prefills = [TrunkInput(tokens, False, limits) for tokens in prefill_buckets(limits)]
+
+        allocate = partial(cache.allocate, model.caches(), mesh, pages=limits.pages + 1, slots=limits.slots + 1)
+        shapes, self.cache_tree = jax.tree.flatten(jax.eval_shape(allocate))
+        self.cache_shapes = [self._abstract(shape.shape[1:], shape.dtype) for shape in shapes]
+        self.compiler = Compiler()
+        # Even with no warm-up, this logs the back ends and finds what they refuse.
+        self.compiler.trace(self.decodes[0], self._trace)
+        if warmup:
+            self.compiler.warm_up([*self.decodes, *self.prefills, *self.samplers, SET_SEEN], self._trace)
+
+        # After compiling, which tunes kernels in device memory.
+        self.caches = jax.tree.leaves(allocate())
+        self.newest = jnp.zeros((1, limits.slots + 1), jnp.int32, device=self.by_rank)
+        self.seen = jnp.zeros((1, limits.slots + 1, self.vocab), jnp.int32, device=self.by_rank)
+
+    def launch(self, pieces: Sequence[Piece]) -> Step:
+        tokens = sum(piece.end - piece.start for piece in pieces)
+        layout = next(b for b in (self.decodes if tokens == len(pieces) else self.prefills) if b.tokens >= tokens)
+        probes = {piece.request.probe for piece in pieces}
+        if "selections" in probes:
+            layout = replace(layout, selections=True)
+        for request, start, _, _ in pieces:
+            p = request.params
+            # Without penalties `seen` has no effect, so a slot's last owner can be left in it.
+            if start == 0 and (p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1):
+                slot, row = np.array([request.slot], np.int32), count_seen(request, self.vocab)[None]
+                self.seen = self._run(SET_SEEN, self.head, self.seen, slot, row)
+
+        packed = layout.pack(pieces)[None]
+        self.caches, picked, hidden, selections = self._run(layout, self.weights, self.caches, self.newest, packed)
+        samples = None
+        if sampled := [piece for piece in pieces if piece.samples]:
+            sampler = next(bucket for bucket in self.samplers if bucket.rows >= len(sampled))
+            packed = sampler.pack(sampled, self.vocab)[None]
+            self.newest, self.seen, samples = self._run(sampler, self.head, self.newest, self.seen, picked, packed)
+            samples.copy_to_host_async()
+        return Step(pieces, layout, samples, picked, hidden if "logits" in probes else None, selections)
+
+    def read(self, step: Step) -> Iterator[tuple[Request, Sample | Rows]]:
+        """Waits for the step."""
+        if step.samples is None:
+            step.picked.block_until_ready()
+        else:
+            requests = [piece.request for piece in step.pieces if piece.samples]
+            yield from zip(requests, read_samples(np.asarray(step.samples)[0], requests), strict=True)
+        first = 0
+        for request, start, end, _ in step.pieces:
+            count = end - start
+            if request.probe == "selections":
+                chosen = {layer: np.asarray(x)[0, first : first + count] for layer, x in step.selections.items()}
+                yield request, Rows(start, end, chosen)
+            elif request.probe == "logits":
+                for done in range(0, count, programs.LOGITS_TILE):
+                    tile = self._run(LogitsOf(step.layout), self.head, step.hidden, np.array([first + done], np.int32))
+                    rows = np.asarray(tile)[0, : count - done]
+                    yield request, Rows(start + done, start + done + len(rows), rows)
+            first += count
+
+    def _run(self, key: Any, weights: programs.Weights, *arrays: Any) -> Any:
+        return self.compiler.get(key, self._trace)(weights.leaves, *arrays)
+
+    def _trace(self, key: TrunkInput | SamplerInput | LogitsOf | str) -> Traced:
+        def trace(function: Any, weights: programs.Weights, *arrays: Any, donate: tuple[int, ...] = ()) -> Traced:
+            return programs.per_rank(function, self.mesh, weights, donate).trace(weights.leaves, *arrays)
+
+        def trunk_result(layout: TrunkInput, index: int) -> jax.ShapeDtypeStruct:
+            result = self.compiler.trace(layout, self._trace).out_info[index]
+            return self._abstract(result.shape[1:], result.dtype)
+
+        slots = self.limits.slots + 1
+        scalar, newest, seen = self._abstract(()), self._abstract((slots,)), self._abstract((slots, self.vocab))
+        match key:
+            case TrunkInput():
+                trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, backend=self.backend)
+                return trace(trunk, self.weights, self.cache_shapes, newest, self._abstract((key.size,)), donate=(0,))
+            case SamplerInput():
+                arrays = newest, seen, trunk_result(self.decodes[0], 1), self._abstract((key.size,))
+                return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=(0, 1))
+            case LogitsOf():
+                return trace(programs.logits_tile, self.head, trunk_result(key.layout, 2), scalar)
+        return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=(0,))
+
+    def _abstract(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.mesh.shape["dp"], *shape), dtype, sharding=self.by_rank)

@@ -1,0 +1,102 @@
+"""A model to call from Python."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32, Int32
+from tqdm.auto import tqdm
+
+from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.driver import Listener
+from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.outputs import Completion, Delta, join
+from dsa_jax.engine.prompts import Prompt, as_batch
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.sampling_params import SamplingParams
+
+
+class LLM:
+    """`model` is a Hugging Face folder or hub id; None is a tiny demo with random weights.
+
+    Calls from several threads are batched together. Dropping the object frees its device memory.
+
+    Options:
+    """
+
+    __doc__ = __doc__ and __doc__ + "\n    ".join(f"    {f.name}: {f.metadata['about']}" for f in fields(Options))
+
+    def __init__(self, model: str | os.PathLike | None = None, **options: Any) -> None:
+        self._engine = Engine(model, Options(**options))
+        weakref.finalize(self, self._engine.driver.close)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """A completion for each prompt, in order. `params` is for all of them, or a list with one for each."""
+        batch = as_batch(prompts)
+        each: Any = params if isinstance(params, list | tuple) else [params or SamplingParams()] * len(batch)
+        if len(each) != len(batch) or not all(isinstance(p, SamplingParams) for p in each):
+            refuse("params", params, f"a SamplingParams, or a list of {len(batch)} of them")
+        results: SimpleQueue = SimpleQueue()
+        deltas: list[list[Delta]] = [[] for _ in batch]
+        requests, finished = self._engine.generations(batch, each, results.put), 0
+        with (
+            self._running(requests),
+            tqdm(total=len(batch), desc="Generating", unit="prompt", delay=2, miniters=0) as bar,
+        ):
+            while finished < len(batch):
+                delta = _take(results)
+                deltas[delta.prompt].append(delta)
+                finished += bool(delta.finish_reason)
+                bar.update(bool(delta.finish_reason))
+        return [join(*pair) for pair in zip(deltas, each, strict=True)]
+
+    def logits(self, prompt: Prompt) -> Float32[np.ndarray, "tokens vocab"]:
+        """Row t scores the token after token t."""
+        results: SimpleQueue = SimpleQueue()
+        (request,) = requests = self._engine.probing(prompt, "logits", results.put)
+        logits = np.empty((request.prompt_length, self._engine.config.vocab_size), np.float32)
+        with self._running(requests):
+            while rows := _take(results):
+                logits[rows.start : rows.end] = rows.values
+        return logits
+
+    def selections(self, prompt: Prompt) -> dict[int, Int32[np.ndarray, "tokens k"]]:
+        """For each layer that attends by top-k, the positions (V4: C4 entries) that each token chose.
+
+        They ascend, and -1 pads the end.
+        """
+        results: SimpleQueue = SimpleQueue()
+        (request,) = requests = self._engine.probing(prompt, "selections", results.put)
+        selections: dict[int, np.ndarray] = {}
+        with self._running(requests):
+            while rows := _take(results):
+                for layer, chosen in rows.values.items():
+                    if layer not in selections:
+                        selections[layer] = np.empty((request.prompt_length, chosen.shape[1]), np.int32)
+                    # As unsigned numbers, the pads sort last.
+                    selections[layer][rows.start : rows.end] = np.sort(chosen.astype(np.uint32)).view(np.int32)
+        return selections
+
+    @contextmanager
+    def _running(self, requests: Mapping[Request, Listener]) -> Iterator[None]:
+        """Whatever ends the wait, Ctrl-C included, frees the requests' pages."""
+        try:
+            self._engine.driver.submit(requests)
+            yield
+        finally:
+            self._engine.driver.abort(requests)
+
+
+def _take(results: SimpleQueue) -> Any:
+    result = results.get()
+    if isinstance(result, Exception):
+        raise result
+    return result
