@@ -33,34 +33,36 @@ class Tensor:
 
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for file in _files(folder):
-        for tensor in _read_header(file):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise ValueError(f"{folder}: tensor {tensor.name} is in both {first.file.name} and {file.name}")
-    return tensors
+    """An index that holds true leaves out stray files. With a stale one, or none, every file counts."""
+    files = {file.name for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
+    if not files:
+        raise ValueError(f'{folder} has no .safetensors files, the only weights read; load_format="dummy" needs none')
+    index = _index(folder)
+    # model.safetensors is never a stray: it may be a newer save than the shards.
+    tensors = _read_headers(folder, files & {*index.values(), "model.safetensors"})
+    return tensors if index and index.keys() <= tensors.keys() else _read_headers(folder, files)
 
 
 def absent_shards(folder: Path) -> list[str]:
     """Files that the index lists and the folder lacks. That is no fault until a tensor is missed."""
-    return sorted(name for name in _indexed(folder) if not (folder / name).exists())
+    return sorted(name for name in set(_index(folder).values()) if not (folder / name).exists())
 
 
-def _indexed(folder: Path) -> set[str]:
+def _index(folder: Path) -> dict[str, str]:
     try:
-        return {Path(name).name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
+        places = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        return {tensor: Path(file).name for tensor, file in places.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return set()  # The headers say all that an index does.
+        return {}  # The headers say all that an index does.
 
 
-def _files(folder: Path) -> list[Path]:
-    """The index's files if all of them are there, which leaves out strays. Otherwise the index is stale."""
-    names = _indexed(folder)
-    if not names or absent_shards(folder):
-        names = {file.name for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
-    if not names:
-        raise ValueError(f'{folder} has no .safetensors files, the only weights read; load_format="dummy" needs none')
-    return [folder / name for name in sorted(names)]
+def _read_headers(folder: Path, files: set[str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in sorted(files):
+        for tensor in _read_header(folder / file):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ValueError(f"{folder}: tensor {tensor.name} is in both {first.file.name} and {file}")
+    return tensors
 
 
 def _read_header(file: Path) -> list[Tensor]:

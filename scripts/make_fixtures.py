@@ -12,6 +12,7 @@ import argparse
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,12 +150,12 @@ def run(model: Any, prompt: torch.Tensor) -> dict[str, np.ndarray]:
     ratio = 4 if model.config.model_type == "deepseek_v4" else 1
     visible = (np.arange(len(prompt))[:, None] + 1) // ratio
 
-    def record(layer: str, chosen: torch.Tensor) -> None:
+    def record(layer: str, _module: Any, _inputs: Any, chosen: torch.Tensor) -> None:
         entries = chosen[0].numpy()
         found[f"selections.{layer}"] = np.sort(np.where(entries < visible, entries, -1)).astype(np.int16)
 
     hooks = [
-        module.register_forward_hook(lambda _module, _inputs, chosen, layer=name.split(".")[2]: record(layer, chosen))
+        module.register_forward_hook(partial(record, name.split(".")[2]))
         for name, module in model.named_modules()
         if name.endswith(".indexer")
     ]

@@ -1,0 +1,67 @@
+"""The checkpoints that scripts/make_fixtures.py wrote, and a way to step a model without the engine."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dsa_jax import cache, checkpoint, models
+from dsa_jax.batch import Batch
+from dsa_jax.layers.params import Precision
+from dsa_jax.sharding import make_mesh
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FAMILIES = ["v3", "v32", "glm", "v4"]
+FLOAT32, BFLOAT16, FP8_CACHE = Precision(jnp.float32), Precision(jnp.bfloat16), Precision(jnp.bfloat16, fp8_cache=True)
+
+
+def raw_config(family):
+    return json.loads((FIXTURES / family / "config.json").read_text())
+
+
+def expected(family, variant="expected"):
+    """What transformers computed, with `selections` by layer."""
+    with np.load(FIXTURES / family / f"{variant}.npz") as file:
+        arrays = dict(file)
+    selections = {int(name.split(".")[1]): rows for name, rows in arrays.items() if name.startswith("selections.")}
+    return arrays | {"selections": selections}
+
+
+def load_model(folder, precision=FLOAT32, **overrides):
+    """`folder` is a family's name or an absolute path."""
+    model = models.build(checkpoint.read_config(FIXTURES / folder, overrides), precision)
+    checkpoint.load(model, FIXTURES / folder, make_mesh(), progress=False)
+    return model
+
+
+def weights_of(model):
+    return {name: np.asarray(variable[...]) for name, variable in checkpoint.variables(model).items()}
+
+
+def relative_error(actual, wanted):
+    """The worst token's largest error, over that token's largest value."""
+    assert actual.shape == wanted.shape
+    return (np.abs(np.asarray(actual, np.float64) - wanted).max(-1) / np.abs(wanted).max(-1)).max()
+
+
+def one_rank(declared, pages=5, slots=3):
+    """Caches as a step sees them, without the rank axis."""
+    return jax.tree.map(lambda part: part[0], cache.allocate(declared, make_mesh(), pages=pages, slots=slots))
+
+
+def make_batch(tokens, start=0, *, size=None, pages=(3, 1), slot=2, decode=False):
+    """One request's new tokens padded to `size`, and one padding request."""
+    count, padding = len(tokens), (0, (size or len(tokens)) - len(tokens))
+    batch = Batch(
+        tokens=np.pad(np.asarray(tokens, np.int32), padding),
+        positions=np.pad(np.arange(start, start + count, dtype=np.int32), padding, constant_values=-1),
+        requests=np.pad(np.zeros(count, np.int32), padding, constant_values=1),
+        starts=np.array([start, 0], np.int32),
+        lengths=np.array([start + count, 0], np.int32),
+        slots=np.array([slot, 0], np.int32),
+        page_table=np.array([pages, [0] * len(pages)], np.int32),
+        decode=decode,
+    )
+    return jax.device_put(batch)
