@@ -33,6 +33,7 @@ class Delta(NamedTuple):
     prompt: int  # Which of those submitted together.
     sample: Sample
     text: str
+    offset: int  # Where the token begins in the whole text.
     finish_reason: FinishReason | None
 
 
@@ -64,6 +65,7 @@ class Generation:
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos)}
         self.decoder = tokenizer.decoder() if tokenizer else None
         self.stops = StopStrings(params.stop or ())
+        self.decoded = 0
 
     def receive(self, result: Sample) -> bool:
         if not math.isfinite(result.logprob):
@@ -71,12 +73,14 @@ class Generation:
             return True
         stopped = result.token in self.stop_ids
         last = stopped or len(self.request.tokens) == self.request.limit
-        text = ""
+        text, offset = "", self.decoded
         if self.decoder:
             text = "" if stopped else self.decoder.push(result.token)
-            text = self.stops.push(text + self.decoder.flush() if last else text, last)
+            text += self.decoder.flush() if last else ""
+            self.decoded += len(text)
+            text = self.stops.push(text, last)
         reason: FinishReason | None = "stop" if stopped or self.stops.found else "length" if last else None
-        self.emit(Delta(self.index, result, text, reason))
+        self.emit(Delta(self.index, result, text, offset, reason))
         return reason is not None
 
     def fail(self, error: Exception) -> None:

@@ -72,7 +72,7 @@ def flatten(model: Model) -> tuple[programs.Weights, programs.Weights]:
 
     def rebuild(places: Sequence[int], leaves: Sequence[Array]) -> Model:
         given = dict(zip(places, leaves, strict=True))
-        return nnx.merge(graph, tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(abstract)]))
+        return nnx.merge(graph, jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(abstract)]))
 
     def subset(places: Sequence[int]) -> programs.Weights:
         return programs.Weights([with_paths[i][1] for i in places], partial(rebuild, places))

@@ -22,9 +22,9 @@ class Tokenizer:
         self._inner = inner
         self._byte_level = isinstance(inner.decoder, tokenizers.decoders.ByteLevel)
         self.bos, self.eos = (self._named(config.get(name)) for name in ("bos_token", "eos_token"))
-        self._add_bos = bool(config.get("add_bos_token")) and self.bos is not None
+        self._prefix = [self.bos] if config.get("add_bos_token") and self.bos is not None else []
         self._special = {i for i, token in inner.get_added_tokens_decoder().items() if token.special}
-        self._special |= {self.bos, self.eos} - {None}
+        self._special |= {token for token in (self.bos, self.eos) if token is not None}
 
     @classmethod
     def read(cls, folder: Path) -> "Tokenizer | None":
@@ -58,7 +58,7 @@ class Tokenizer:
         ids = encoding.ids
         if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]:
             return ids[1:]
-        return [self.bos, *ids] if self._add_bos and ids[:1] != [self.bos] else ids
+        return ids if ids[:1] == self._prefix else self._prefix + ids
 
     def decoder(self) -> Decoder:
         """It skips special tokens, and ids that the model has but the tokenizer lacks."""

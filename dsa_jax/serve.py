@@ -1,0 +1,61 @@
+"""python -m dsa_jax.serve"""
+
+import logging
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+
+import uvicorn
+from jax.errors import JaxRuntimeError
+
+from dsa_jax.engine.checks import check_integer
+from dsa_jax.engine.engine import DEMO, Engine
+from dsa_jax.server.app import create_app
+from dsa_jax.server.flags import parse_flags
+
+logger = logging.getLogger("dsa_jax")
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Take the port before the slow part of start-up. Until it listens, clients are refused and not left waiting."""
+    check_integer("port", port, 0, 65535)
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        reserved = socket.socket(family, kind, protocol)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(address)
+    except OSError as error:
+        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}; use another --port or --host") from None
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a second server could bind it meanwhile.
+    return reserved
+
+
+def serve(argv: Sequence[str] | None) -> None:
+    flags, options = parse_flags(argv)
+    with reserve(flags.host, flags.port) as listener:
+        engine = Engine(flags.model, options)
+        with closing(engine.driver):
+            name = flags.served_model_name or flags.model or DEMO
+            server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning"))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.listen()
+            host = f"[{flags.host}]" if ":" in flags.host else flags.host
+            logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])
+            server.run([listener])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        serve(argv)
+    except (ValueError, OSError, JaxRuntimeError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+# Sourced by the other scripts. `ensure_venv [EXTRA...]` makes .venv if needed, and sets $python.
+
+root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+venv="$root/.venv"
+python="$venv/bin/python"
+
+is_new_enough() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' >/dev/null 2>&1
+}
+
+candidates() {
+    local minor pyenv_root
+    echo python3
+    for minor in 12 13 14 15; do echo "python3.$minor"; done
+    echo python
+    pyenv_root="$(pyenv root 2>/dev/null || echo "${PYENV_ROOT:-${HOME:-}/.pyenv}")"
+    printf '%s\n' "$pyenv_root"/versions/*/bin/python3
+    uv python find --system --no-project '>=3.12' 2>/dev/null || true
+}
+
+make_venv() {
+    local candidate found=""
+    rm -rf "$venv"
+    while IFS= read -r candidate; do
+        is_new_enough "$candidate" </dev/null || continue
+        found="$candidate"
+        echo "Making $venv with $candidate" >&2
+        # Debian's Python cannot make one without a further package, so a failure moves on to the next.
+        "$candidate" -m venv "$venv" </dev/null >&2 && return
+        rm -rf "$venv"
+    done < <(candidates)
+    if [ -n "$found" ]; then
+        echo "error: $found cannot make a virtual environment. On Debian or Ubuntu, install python3-venv." >&2
+    else
+        echo "error: dsa-jax needs Python 3.12 or newer, and none is on PATH or known to pyenv or uv." \
+            "Get one with 'uv python install 3.12', 'pyenv install 3.12' or from python.org." >&2
+    fi
+    exit 1
+}
+
+has_nvidia_card() {
+    case "$(nvidia-smi -L 2>/dev/null)" in "GPU "*) return 0 ;; *) return 1 ;; esac
+}
+
+ensure_venv() {
+    local extra missing="" extras="" stamps="$venv/.installed"
+    if has_nvidia_card; then set -- "$@" cuda; fi
+    is_new_enough "$python" || make_venv
+    # A stamp is a copy of the pyproject.toml that an extra was installed from, written only once that has worked.
+    for extra in base "$@"; do
+        cmp -s "$root/pyproject.toml" "$stamps/$extra" || missing=yes
+        [ "$extra" = base ] || extras="${extras:+$extras,}$extra"
+    done
+    [ -n "$missing" ] || return 0
+
+    "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >/dev/null 2>&1 || make_venv
+    local flags=(--quiet --disable-pip-version-check)
+    # An interrupted install can leave a package half there, and pip would count it as installed.
+    if [ -e "$venv/.installing" ]; then flags+=(--ignore-installed); fi
+    echo "Installing dsa-jax${extras:+[$extras]} into $venv; this takes a minute or two" >&2
+    touch "$venv/.installing"
+    if ! (cd "$root" && "$python" -m pip install "${flags[@]}" -e ".${extras:+[$extras]}" >&2); then
+        echo "error: the install failed; run this again once the cause above is fixed." >&2
+        exit 1
+    fi
+    rm "$venv/.installing"
+    mkdir -p "$stamps"
+    for extra in base "$@"; do cp "$root/pyproject.toml" "$stamps/$extra"; done
+}
