@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-HOST_VALUES = 2**22  # Up to here, NumPy is done before XLA has compiled.
+HOST_VALUES = 2**20  # Up to here, NumPy is done before XLA has compiled.
 
 
 def key(seed: int, name: str) -> np.ndarray:
@@ -44,5 +44,5 @@ def _values(xp: Any, key: Any, mean: Any, std: Any, shape: tuple[int, ...], dtyp
         for multiplier in 0x85EBCA6B, 0xC2B2AE35:
             bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
         bits ^= bits >> 16
-    total = sum((bits >> shift) & 0xFF for shift in (0, 8, 16, 24))  # Four uniform bytes: mean 510, deviation 147.8.
+    total: Any = sum((bits >> shift) & 0xFF for shift in (0, 8, 16, 24))  # Uniform bytes: mean 510, deviation 147.8.
     return ((total.astype(np.float32) - 510) * (std / np.float32(147.8)) + mean).astype(dtype)
