@@ -1,2 +1,49 @@
-def obstacle(*args: object) -> str | None:
-    return "the kernel is being written"
+"""FP8 indexer logits on Hopper: what the kernels can take, and which one runs."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.formats import FP8, as_values
+from pallas_kernels.indexer import gpu_decode, gpu_prefill
+from pallas_kernels.indexer.gpu_keys import DIM, Keys
+from pallas_kernels.paging import Pages
+
+
+def obstacle(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
+    _, heads, dim = q.shape
+    if not all(x.dtype in (FP8, jnp.uint8) for x in (q, keys)):
+        return f"queries and keys are {q.dtype} and {keys.dtype}, not float8_e4m3fn"
+    if dim != DIM or heads % 8 or heads > 128:
+        return f"{heads} heads of {dim} are not a multiple of 8, up to 128, of {DIM}"
+    if pages and pages.size not in (64, 128, 256):
+        return f"pages of {pages.size} rows are not of 64, 128 or 256"
+    return None
+
+
+@partial(jax.jit, static_argnames="interpret")
+def index_logits(
+    q: Array,
+    keys: Array,
+    key_scales: Array,
+    weights: Array,
+    lengths: Array,
+    pages: Pages | None = None,
+    *,
+    interpret: bool = False,
+) -> Array:
+    """With pages, the result can be a little wider than their capacity."""
+    entries = pages.capacity if pages else len(keys)
+    width = round_up(entries, gpu_prefill.STEP)
+    if interpret:
+        q, keys = as_values(q), as_values(keys)
+    source = Keys(keys, key_scales, pages) if pages else Keys(pad_to(keys, width), pad_to(key_scales, width), None)
+    shared_keys = len(q) > 1 and not (pages and pages.decode)
+    if shared_keys and q.shape[1] in gpu_prefill.HEADS and not interpret:
+        scores = gpu_prefill.index_logits(q, source, weights, lengths, width)
+    else:
+        scores = gpu_decode.index_logits(q, source, weights, lengths, width, interpret)
+    return scores if pages else scores[:, :entries]

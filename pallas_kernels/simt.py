@@ -1,0 +1,174 @@
+"""Code for single CUDA threads, inside a Pallas kernel.
+
+Pallas thinks in warpgroups of 128 threads. Under lane semantics, though, a Pallas scalar is one register in each
+thread. So a scalar derived from `thread_id()` differs from thread to thread, and ordinary `jax.numpy`, `pl.when` and
+loops on it are ordinary CUDA code. This file adds the instructions that Pallas has no name for. None of it can be
+interpreted, and kernels that use it must place their own barriers.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, nvvm, vector
+
+type Ref = Any
+
+WARPGROUP = 128
+MULTIPROCESSORS = 132  # An H100 SXM's or an H200's. Only speed depends on it.
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def compiler_params(approx_math: bool = False) -> plgpu.CompilerParams:
+    return plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        unsafe_no_auto_barriers=True,
+        reduction_scratch_bytes=0,
+        approx_math=approx_math,
+    )
+
+
+def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
+    """The layout that the tensor cores read: tiles of 8 rows by 128 bytes, whose 16-byte chunks are XORed by row."""
+    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+
+
+def swizzled_offset(row: Array, chunk: Array, row_bytes: int) -> Array:
+    """Where a chunk of a row's first 128 bytes lies. Each further 128 bytes lie 1,024 bytes on."""
+    return (row >> 3) * (8 * row_bytes) + (row & 7) * 128 + (chunk ^ (row & 7)) * 16
+
+
+def _wrap(value: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray.splat(value, (), is_signed=utils.is_signed(dtype))
+
+
+def _typed(dtype: DTypeLike) -> Any:
+    return plgpu.ShapeDtypeStruct((), dtype, layout=_SCALAR)
+
+
+def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = False) -> tuple[Array, ...]:
+    """Run PTX in each thread. `$0`, `$1`, ... are the outputs, then the arguments; a ref becomes its address."""
+    args = tuple(jnp.asarray(arg) if isinstance(arg, int | float) else arg for arg in args)
+    types = tuple(_SCALAR if isinstance(arg, Array) and not isinstance(arg, jax.Ref) else plgpu.RefType() for arg in args)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=tuple(map(_typed, out)))
+    def run(_: Any, *values: Any) -> tuple[mgpu.FragmentedArray, ...]:
+        operands = [
+            value.registers.item()
+            if isinstance(value, mgpu.FragmentedArray)
+            else llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(value))
+            for value in values
+        ]
+        result_types = [utils.dtype_to_ir_type(dtype) for dtype in out]
+        results: Any = utils.inline_ptx(
+            f"{{ {text} }}", *operands, result_types=result_types or None, has_side_effects=not pure, convergent=not pure
+        )
+        return tuple(_wrap(result, dtype) for result, dtype in zip(results or (), out, strict=True))
+
+    return run(*args)
+
+
+def registers(first: int, count: int) -> str:
+    """A PTX vector of operands."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Array:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms),), return_type=_typed(jnp.int32))
+    def address(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
+        return _wrap(llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(ref)), jnp.int32)
+
+    return address(ref)
+
+
+def thread_id() -> Array:
+    return ptx("mov.u32 $0, %tid.x;", out=(jnp.int32,), pure=True)[0]
+
+
+def load_shared(address: Array, *dtypes: DTypeLike) -> tuple[Array, ...]:
+    """One, two or four consecutive 32-bit values."""
+    count = len(dtypes)
+    return ptx(f"ld.shared{_vector(count)}.b32 {registers(0, count)}, [${count}];", address, out=dtypes)
+
+
+def store_shared(address: Array, *values: Array, where: Array | bool = True) -> None:
+    ptx(f"@$0 st.shared{_vector(len(values))}.b32 [$1], {registers(2, len(values))};", where, address, *values)
+
+
+def store_global(ref: Ref, value: Array, *, offset: int = 0, where: Array | bool = True) -> None:
+    """Write a 32-bit value, `offset` values after the start of `ref`."""
+    ptx(f"@$0 st.global.b32 [$1+{4 * offset}], $2;", where, ref, value)
+
+
+def _vector(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
+def warp_reduce(op: str, value: Array) -> Array:
+    """The "add", "min" or "max" of an int32 over the warp."""
+    return ptx(f"redux.sync.{op}.s32 $0, $1, -1;", value, out=(jnp.int32,))[0]
+
+
+def warp_cumsum(value: Array) -> Array:
+    steps = "".join(f"shfl.sync.up.b32 below|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, below; " for i in range(5))
+    return ptx(f".reg .b32 below; .reg .pred p; mov.b32 $0, $1; {steps}", value, out=(jnp.int32,))[0]
+
+
+def sync_block() -> None:
+    ptx("barrier.sync 0;")
+
+
+def sync_warpgroup() -> None:
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def finish_copies() -> None:
+    """Wait for this thread's `cp.async` copies, and show its writes to the tensor cores."""
+    ptx("cp.async.wait_all; fence.proxy.async.shared::cta;")
+
+
+def start_product(a: Array, b: Array, columns: int, depth: int, dtype: DTypeLike) -> tuple[Array, ...]:
+    """Start `a @ b.T` on swizzled tiles of [64, depth] and [columns, depth], given their addresses.
+
+    Returns this thread's share, which is ready after a `wgmma.wait_group`. Pallas's own `wgmma` zeroes its result
+    first, and holds a 64-bit descriptor in registers for every 32 bytes of depth.
+    """
+    count, row_bytes = columns // 2, depth * jnp.dtype(dtype).itemsize
+    shape, flags = ("k16.f32.bf16.bf16", "1, 1, 0, 0") if dtype == jnp.bfloat16 else ("k32.f32.e4m3.e4m3", "1, 1")
+    # A descriptor holds the address and the stride between 8 rows, both in units of 16 bytes, and the swizzle's code.
+    high = (1 << 30) + row_bytes // 2
+    text = ".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned; "
+    for byte in range(0, row_bytes, 32):
+        offset = (byte // 128 * 1024 + byte % 128) // 16
+        for name, operand in ("a", count), ("b", count + 1):
+            text += f"add.s32 low, ${operand}, {offset}; mov.b64 {name}, {{low, {high}}}; "
+        text += f"wgmma.mma_async.sync.aligned.m64n{columns}{shape} {registers(0, count)}, a, b, {min(byte, 1)}, {flags}; "
+    return ptx(text + "wgmma.commit_group.sync.aligned;", a >> 4, b >> 4, out=(jnp.float32,) * count)
+
+
+def product(a: Ref, b: Ref) -> Array:
+    """`a @ b.T` as a Pallas array, by `start_product`."""
+    (columns, depth), layout = b.shape, plgpu.Layout.WGMMA
+    values = start_product(*(shared_address(x, swizzled(x.dtype)) for x in (a, b)), columns, depth, a.dtype)
+    result = plgpu.ShapeDtypeStruct((64, columns), jnp.float32, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,) * len(values), return_type=result)
+    def finish(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        nvvm.wgmma_wait_group_sync_aligned(0)
+        scalars = [value.registers.item() for value in values]
+        pair = ir.VectorType.get((2,), scalars[0].type)
+        pairs = np.empty(len(scalars) // 2, object)
+        pairs[:] = [vector.from_elements(pair, scalars[i : i + 2]) for i in range(0, len(scalars), 2)]
+        shape = mgpu.WGMMA_LAYOUT.registers_shape((64, columns))
+        array = mgpu.FragmentedArray(_registers=pairs.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return mgpu.optimization_barrier(array)  # Or its uses could move above the wait.
+
+    return finish(*values)

@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import compiled_backends, lower_for_cuda
+
+import pallas_kernels as pk
+
+
+def check(scores, lengths, k, how):
+    scores, lengths = np.asarray(scores, np.float32), np.asarray(lengths, np.int32)
+    found = np.asarray(pk.top_k(scores, lengths, k, **how))
+    assert found.shape == (len(scores), k) and found.dtype == np.int32
+    for row, length, columns in zip(scores, lengths, found, strict=True):
+        values = np.nan_to_num(row[:length], nan=-np.inf, posinf=np.inf, neginf=-np.inf)
+        expected = np.sort(np.argsort(-values, kind="stable")[:k])
+        np.testing.assert_array_equal(np.sort(columns[: len(expected)]), expected)
+        assert (columns[len(expected) :] == -1).all()
+    np.testing.assert_array_equal(pk.top_k(scores, lengths, k, **how), found)
+
+
+@compiled_backends
+@pytest.mark.parametrize(("rows", "width", "k"), [(150, 5003, 512), (3, 70001, 2048), (140, 3000, 1000), (9, 40, 64), (5, 300, 1)])
+def test_ragged_rows(how, rows, width, k):
+    rng = np.random.default_rng(k)
+    lengths = rng.integers(0, width + 1, rows)
+    lengths[:3] = width, min(k + 1, width), min(k, width)
+    scores = rng.normal(size=(rows, width))
+    scores[np.arange(width) >= lengths[:, None]] = np.inf  # Columns past the end must not count.
+    check(scores, lengths, k, how)
+
+
+def hard_rows(rng, width):
+    few_positive = np.zeros(width)
+    few_positive[rng.choice(width, 100, replace=False)] = rng.uniform(1, 2, 100)
+    return [
+        rng.permutation(1 + np.arange(width) * 2.0**-23),
+        few_positive,
+        np.zeros(width),
+        rng.choice([0.0, -0.0], width),
+        rng.integers(-2, 3, width),
+        np.arange(width),
+        -np.arange(width),
+        np.full(width, -np.inf),
+        np.full(width, np.inf),
+        rng.choice([np.inf, -np.inf, np.nan, 1.0], width, p=[0.01, 0.49, 0.49, 0.01]),
+        rng.normal(size=width) + 100 * (np.arange(width) % 256 < 3),  # The best fall to a few threads.
+        rng.normal(size=width) * 10.0 ** rng.integers(-30, 30, width),
+    ]
+
+
+@compiled_backends
+@pytest.mark.parametrize(("width", "k", "repeats"), [(4100, 512, 12), (8192, 2048, 1), (40000, 512, 1)])
+def test_ties_near_ties_and_infinities(how, width, k, repeats):
+    rng = np.random.default_rng(width)
+    scores = [row for _ in range(repeats) for row in hard_rows(rng, width)]
+    check(scores, [width] * len(scores), k, how)
+
+
+@pytest.mark.parametrize(("rows", "width", "k"), [(8192, 32768, 512), (1024, 262144, 1024), (1, 131072, 2048)])
+def test_lowers_for_cuda(rows, width, k):
+    args = jax.ShapeDtypeStruct((rows, width), jnp.float32), jax.ShapeDtypeStruct((rows,), jnp.int32)
+    assert "mosaic_gpu" in lower_for_cuda(lambda *args: pk.top_k(*args, k, backend="gpu"), *args)
