@@ -41,7 +41,11 @@ class LLM:
     ) -> list[Completion]:
         """A completion for each prompt, in order. `params` is for all of them, or a list with one for each."""
         batch = as_batch(prompts)
-        each: Any = params if isinstance(params, list | tuple) else [params or SamplingParams()] * len(batch)
+        each: Any = (
+            params
+            if isinstance(params, list | tuple)
+            else [SamplingParams() if params is None else params] * len(batch)
+        )
         if len(each) != len(batch) or not all(isinstance(p, SamplingParams) for p in each):
             refuse("params", params, f"a SamplingParams, or a list of {len(batch)} of them")
         results: SimpleQueue = SimpleQueue()

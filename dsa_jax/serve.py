@@ -18,7 +18,7 @@ logger = logging.getLogger("dsa_jax")
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Take the port before the slow part of start-up. Until it listens, clients are refused and not left waiting."""
+    """Check the port before the slow part of start-up. Until it listens, clients are refused and not left waiting."""
     check_integer("port", port, 0, 65535)
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -27,7 +27,6 @@ def reserve(host: str, port: int) -> socket.socket:
         reserved.bind(address)
     except OSError as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}; use another --port or --host") from None
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a second server could bind it meanwhile.
     return reserved
 
 
@@ -38,7 +37,6 @@ def serve(argv: Sequence[str] | None) -> None:
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
             server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning"))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.listen()
             host = f"[{flags.host}]" if ":" in flags.host else flags.host
             logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])

@@ -1,0 +1,122 @@
+"""Options, and the sizes that follow from them."""
+
+from functools import cache
+
+import jax.numpy as jnp
+import pytest
+
+from dsa_jax import LLM, models
+from dsa_jax.config_parser import parse_config
+from dsa_jax.engine import memory
+from dsa_jax.engine.engine import choose_precision
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.runner import decode_buckets, prefill_buckets
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.layers.params import Precision
+from dsa_jax.presets import PRESETS
+
+GIB = 2**30
+
+
+@cache
+def model(name, layers):
+    return models.build(parse_config(PRESETS[name], {"num_hidden_layers": layers}), Precision(jnp.bfloat16))
+
+
+def plan(name="DeepSeek-V3.2", layers=4, free=60 * GIB, on_cpu=False, **options):
+    return memory.plan(model(name, layers), Options(**options), on_cpu=on_cpu, free=free)
+
+
+def test_the_real_model_has_its_published_size_and_is_refused_on_one_card():
+    assert memory.weight_bytes(model("DeepSeek-V3.2", 61)) == pytest.approx(2 * 672e9, rel=0.005)
+    with pytest.raises(ValueError, match=r"weights need 12\d\d\.\d GiB and the device has 60.0 GiB"):
+        plan(layers=61)
+
+
+def test_the_default_pool_takes_most_of_what_a_step_leaves():
+    limits = plan()
+    pool = limits.pages * 256 * 4 * (576 * 2 + 128 + 4)  # Four layers of latents, FP8 keys and their scales.
+    left = 60 * GIB - memory.weight_bytes(model("DeepSeek-V3.2", 4)) - pool
+    assert 9 * GIB < left < 16 * GIB
+    assert (limits.chunk, limits.context) == (8192, 163840)
+
+
+def test_the_pool_is_never_more_than_the_running_requests_can_use():
+    assert plan(max_running_requests=3, context_length=1000).pages == 12
+    assert plan(max_running_requests=3, context_length=1000, max_total_tokens=10**12).pages == 12
+
+
+def test_the_pool_caps_the_context():
+    limits = plan(max_total_tokens=1000, context_length=4096)
+    assert (limits.pages, limits.context) == (4, 1000)
+
+
+def test_a_cpu_gets_a_modest_pool_unless_a_context_is_asked_for():
+    assert 4096 <= plan(on_cpu=True).context < 100_000
+    assert plan(on_cpu=True, context_length=150_000).context == 150_000
+
+
+def test_a_model_with_rings_alone():
+    assert plan("DeepSeek-V4-Flash", 2).context == 2**20
+
+
+def test_what_does_not_fit_is_refused_with_a_size_that_does():
+    with pytest.raises(ValueError, match=r"max_total_tokens=10000000 .* at most \d+") as error:
+        plan(max_total_tokens=10**7)
+    most = int(str(error.value).split("at most ")[1].split(",")[0])
+    assert plan(max_total_tokens=most).pages == most // 256
+    with pytest.raises(ValueError, match="no room .* chunked_prefill_size"):
+        plan(free=32 * GIB)
+    assert plan(free=32 * GIB, chunked_prefill_size=128).pages > 0
+
+
+@pytest.mark.parametrize(("chunk", "slots"), [(1, 1), (7, 3), (7, 100), (333, 8), (8192, 64), (32769, 256)])
+def test_a_few_buckets_cover_every_step(chunk, slots):
+    limits = Limits(256, 1000, slots, chunk, 4096)
+    for buckets, largest in (decode_buckets(limits), slots), (prefill_buckets(limits), max(chunk, slots)):
+        assert buckets == sorted(set(buckets)) and len(buckets) <= 4 and largest <= buckets[-1] < largest + 8
+
+
+@pytest.mark.parametrize(
+    ("raw", "dtype"),
+    [
+        ({}, "bfloat16"),
+        ({"dtype": "float32"}, "float32"),
+        ({"torch_dtype": "float32"}, "float32"),
+        ({"torch_dtype": "float16"}, "bfloat16"),
+        ({"dtype": "float32", "quantization_config": {"quant_method": "fp8"}}, "bfloat16"),
+    ],
+)
+def test_auto_dtype_follows_the_config(raw, dtype):
+    assert choose_precision(Options(), raw) == Precision(jnp.dtype(dtype))
+    fp8 = Options(dtype="bfloat16", kv_cache_dtype="fp8_e4m3")
+    assert choose_precision(fp8, raw) == Precision(jnp.dtype("bfloat16"), fp8_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"dtype": "float16"}, "'bfloat16'"),
+        ({"kv_cache_dtype": "fp4"}, "'fp8_e4m3'"),
+        ({"kv_cache_dtype": "fp8_e4m3", "dtype": "float32"}, "'auto'"),
+        ({"kv_cache_dtype": "bfloat16", "dtype": "float32"}, "'auto'"),
+        ({"load_format": "pt"}, "'dummy'"),
+        ({"kernel_backend": "triton"}, "'xla'"),
+        ({"hf_overrides": "{}"}, "a dict"),
+        ({"max_total_tokens": 100}, "256 or more"),
+        ({"max_running_requests": 0}, "1 or more"),
+        ({"chunked_prefill_size": 1.5}, "an integer"),
+        ({"context_length": 10**6}, "8192"),
+        ({"warmup": "no"}, "false"),
+        ({"tp_size": 2}, "tp_size=1"),
+        ({"dp_size": 2}, "dp_size=1"),
+        ({"ep_size": 0}, "ep_size=1"),
+        ({"enable_dp_attention": True}, "False"),
+        ({"enable_dsa_prefill_context_parallel": True}, "False"),
+        ({"speculative_num_steps": 3}, "steps=0"),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named_with_a_value_that_works(options, advice):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))}=.*use .*{advice}"):
+        LLM(**options)

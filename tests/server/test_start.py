@@ -1,0 +1,102 @@
+"""The command line, the compilation cache and the set-up scripts."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+
+import httpx
+import pytest
+
+from dsa_jax import serve
+from dsa_jax.engine.options import Options
+from dsa_jax.server.flags import parse_flags
+
+ROOT = Path(__file__).parents[2]
+SERVE = [sys.executable, "-m", "dsa_jax.serve"]
+
+
+def environment(**changes):
+    """On the CPU, because this process may hold the accelerator's memory."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("JAX_")} | {"JAX_PLATFORMS": "cpu"} | changes
+
+
+def test_every_option_is_a_flag(capsys):
+    flags, options = parse_flags([])
+    assert (flags.host, flags.port, options) == ("127.0.0.1", 30000, Options(warmup=True))
+    argv = ["--dtype", "float32", "--hf-overrides", '{"a": 1}', "--context-length", "9", "--disable-radix-cache"]
+    expected = Options(dtype="float32", hf_overrides={"a": 1}, context_length=9, disable_radix_cache=True)
+    assert parse_flags([*argv, "--no-warmup"])[1] == replace(expected, warmup=False)
+    with pytest.raises(SystemExit):
+        parse_flags(["--help"])
+    shown, manual = capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()
+    for option in fields(Options):
+        assert "--" + option.name.replace("_", "-") in shown and f"`{option.name}`" in manual
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--model", "/no/such/folder"], "does not exist"),
+        (["--tp-size", "2"], "tp_size=1"),
+        (["--hf-overrides", "{"], "not valid JSON"),
+        (["--port", "70000"], "65535"),
+        (["--port", "{taken}", "--model", "/no/such/folder"], "already in use"),
+    ],
+)
+def test_a_start_up_error_is_one_line(argv, message, capsys, monkeypatch):
+    monkeypatch.setattr(serve, "logger", logging.Logger("apart"))  # `main` configures it.
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit) as stop:
+        serve.main(["--port", "0", *(arg.replace("{taken}", str(taken.getsockname()[1])) for arg in argv)])
+    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert stop.value.code and line.startswith("error: ") and message in line
+
+
+def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
+    def start():
+        flags = ["--port", "0", "--served-model-name", "demo", "--hf-overrides", '{"num_hidden_layers": 1}']
+        flags += ["--max-running-requests", "1", "--chunked-prefill-size", "16"]
+        env = environment(XDG_CACHE_HOME=str(tmp_path), JAX_EXPLAIN_CACHE_MISSES="1")
+        with subprocess.Popen([*SERVE, *flags], cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                log = ""
+                while not (ready := re.search(r"Ready: serving demo at (\S+)", log)):
+                    log += (line := process.stderr.readline())
+                    assert line, log
+                body = {"prompt": "Hello", "temperature": 0}
+                reply = httpx.post(f"{ready[1]}/v1/completions", json=body, timeout=300, trust_env=False).json()
+                process.send_signal(signal.SIGTERM)
+                assert process.communicate(timeout=60)[1] == ""
+            finally:
+                process.kill()
+        assert "random weights" in log and "sparse_attention uses the xla back end" in log
+        return log.count("PERSISTENT COMPILATION CACHE MISS"), reply["choices"]
+
+    misses, choices = start()
+    assert misses >= 4 and any((tmp_path / "dsa-jax").rglob("*trunk*"))
+    assert start() == (0, choices)
+
+
+def test_an_unwritable_cache_is_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    code = "from dsa_jax.engine.compiler import *; keep_programs_on_disk(); print(jax.config.jax_compilation_cache_dir)"
+    env = environment(XDG_CACHE_HOME=str(tmp_path / "file"))
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert run.stdout == "None\n" and "will not be kept" in run.stderr
+
+
+def test_without_a_new_python_the_scripts_say_how_to_get_one(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "a clone/scripts")
+    (tmp_path / "bin").mkdir()
+    for tool in "bash", "dirname", "readlink", "rm":
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    for script in "start", "test":
+        env = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path)}
+        run = subprocess.run([tmp_path / "a clone/scripts" / script], env=env, capture_output=True, text=True)
+        assert run.returncode == 1 and "uv python install 3.12" in run.stderr

@@ -1,0 +1,80 @@
+"""Imports run one way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ["pallas_kernels", "checkpoints_convert", "dsa_jax"]
+# A module may import from its own level and from earlier ones.
+LEVELS = [
+    "pallas_kernels",
+    "checkpoints_convert",
+    "dsa_jax.config dsa_jax.config_fields dsa_jax.config_rope dsa_jax.config_parser dsa_jax.presets",
+    "dsa_jax.batch dsa_jax.sharding dsa_jax.cache",
+    "dsa_jax.state dsa_jax.paged_state",
+    "dsa_jax.layers",
+    "dsa_jax.models",
+    "dsa_jax.checkpoint dsa_jax.random_weights dsa_jax.sampling dsa_jax.text",
+    "dsa_jax.engine",
+    "dsa_jax.llm",
+    "dsa_jax.__init__",
+    "dsa_jax.server",
+    "dsa_jax.serve",
+]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for package in PACKAGES
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES or f"{name}.__init__" in MODULES else node.module
+
+
+def within(module, prefixes):
+    return any(f"{module}.".startswith(f"{prefix}.") for prefix in prefixes.split())
+
+
+def level(module):
+    found = [i for i, prefixes in enumerate(LEVELS) if within(module, prefixes)]
+    assert found, f"{module} has no place in LEVELS"
+    return found[0]
+
+
+def test_no_module_imports_from_above():
+    ours = [(module, name) for module in MODULES for name in imports(module) if within(name, " ".join(PACKAGES))]
+    assert ("dsa_jax.llm", "dsa_jax.engine.engine") in ours
+    assert [(module, name) for module, name in ours if level(name) > level(module)] == []
+
+
+def test_the_converter_uses_only_the_kernels_formats():
+    names = {name for module in MODULES if within(module, "checkpoints_convert") for name in imports(module)}
+    assert {name for name in names if within(name, "pallas_kernels")} <= {"pallas_kernels.formats"}
+
+
+@pytest.mark.parametrize("module", ["request", "pages", "scheduler"])
+def test_scheduling_needs_only_numpy(module):
+    seen, unread = set(), [f"dsa_jax.engine.{module}"]
+    while unread:
+        new = set(imports(unread.pop())) - seen
+        seen |= new
+        unread += new & MODULES.keys()
+    assert {name.split(".")[0] for name in seen - MODULES.keys()} <= {"numpy", *sys.stdlib_module_names}
+
+
+def test_the_library_imports_without_the_servers_packages_or_torch():
+    blocked = ["fastapi", "starlette", "uvicorn", "pydantic", "torch", "transformers"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import pallas_kernels; from dsa_jax import LLM"
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
