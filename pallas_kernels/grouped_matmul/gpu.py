@@ -10,13 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
-from pallas_kernels.arrays import pad_to
+from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.grouped_matmul.tiles import Tiles, cut
 from pallas_kernels.simt import Ref
 
 ROWS = 64  # For each warpgroup.
 DEPTH = 64
 STAGES = 4
+ALIGN = 8  # A swizzled copy starts on a multiple of 8 rows.
 
 
 def obstacle(x: Array, weights: Array) -> str | None:
@@ -43,9 +44,9 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
     rows, (groups, outputs, inputs) = len(x), weights.shape
     warpgroups, columns = _shape(rows, groups, outputs)
     tile_rows, column_tiles, steps, slab = warpgroups * ROWS, outputs // columns, inputs // DEPTH, columns // 2
-    tiles = cut(sizes, rows, tile_rows)
+    tiles = cut(sizes, rows, tile_rows, ALIGN)
     # A tile can run past the last row. The copy engine then reads zeros, but the interpreter refuses.
-    x = pad_to(x, rows + tile_rows if interpret else max(rows, tile_rows))
+    x = pad_to(x, round_up(rows + tile_rows if interpret else max(rows, tile_rows), ALIGN))
 
     def grouped_matmul_kernel(
         x: Ref, weights: Ref, tiles: Tiles, out: Ref, x_smem: Ref, w_smem: Ref, out_smem: Ref, ready: Ref, free: Ref
@@ -53,6 +54,7 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         tile, column = lax.div(block, column_tiles), lax.rem(block, column_tiles) * columns
         group, start, count = (field[tile] for field in tiles)
+        window = pl.multiple_of(start & -ALIGN, ALIGN)
 
         @pl.when((count > 0) & (warpgroup == warpgroups))
         def _() -> None:
@@ -63,7 +65,7 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
 
                 @pl.when(step < steps)
                 def _() -> None:
-                    plgpu.copy_gmem_to_smem(x.at[pl.ds(start, tile_rows), depth], x_smem.at[stage], ready.at[stage])
+                    plgpu.copy_gmem_to_smem(x.at[pl.ds(window, tile_rows), depth], x_smem.at[stage], ready.at[stage])
                     source = weights.at[group, pl.ds(column, columns), depth]
                     plgpu.copy_gmem_to_smem(source, w_smem.at[stage], ready.at[stage])
 
@@ -83,12 +85,14 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
 
             product = pl.run_scoped(multiply, plgpu.ACC((ROWS, columns), jnp.float32)).astype(out.dtype)
             plgpu.barrier_arrive(free.at[(steps - 1) % STAGES])
-            my_count, staged = jnp.clip(count - warpgroup * ROWS, 0, ROWS), out_smem.at[warpgroup]
+            my_window, staged = window + warpgroup * ROWS, out_smem.at[warpgroup]
+            my_start = jnp.maximum(start, my_window)
+            my_count = jnp.maximum(jnp.minimum(start + count, my_window + ROWS) - my_start, 0)
 
             def store(size: int, first_column: int) -> None:
-                first = my_count & -2 * size
-                target = out.at[pl.ds(start + warpgroup * ROWS + first, size), pl.ds(column + first_column, slab)]
-                plgpu.copy_smem_to_gmem(staged.at[pl.ds(first, size)], target)
+                first = my_start + (my_count & -2 * size)
+                target = out.at[pl.ds(first, size), pl.ds(column + first_column, slab)]
+                plgpu.copy_smem_to_gmem(staged.at[pl.ds(first - my_window, size)], target)
 
             for first_column in (0, slab):
                 staged[...] = product[:, first_column : first_column + slab]

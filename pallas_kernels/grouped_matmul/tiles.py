@@ -14,10 +14,15 @@ class Tiles(NamedTuple):
     counts: Int[Array, " tiles"]
 
 
-def cut(sizes: Int[Array, " groups"], rows: int, tile: int) -> Tiles:
-    tiles = -(-sizes // tile)
-    tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
-    index = jnp.arange(min(rows, rows // tile + len(sizes)))
+def cut(sizes: Int[Array, " groups"], rows: int, tile: int, align: int = 1) -> Tiles:
+    """A tile's rows lie within `tile` rows of its start rounded down to `align`."""
+    ends = jnp.minimum(jnp.cumsum(sizes), rows)
+    begins = jnp.pad(ends, (1, 0))[:-1]
+    aligned = begins - begins % align
+    tiles = jnp.where(ends > begins, -((aligned - ends) // tile), 0)
+    tile_ends = jnp.cumsum(tiles)
+    index = jnp.arange(min(rows, (rows + len(sizes) * (tile + align - 2)) // tile))
     groups = jnp.minimum((index[:, None] >= tile_ends).sum(1), len(sizes) - 1)
-    starts = (row_ends - sizes)[groups] + (index - (tile_ends - tiles)[groups]) * tile
-    return Tiles(groups, starts, jnp.clip(jnp.minimum(row_ends[groups], rows) - starts, 0, tile))
+    windows = aligned[groups] + (index - (tile_ends - tiles)[groups]) * tile
+    starts = jnp.maximum(windows, begins[groups])
+    return Tiles(groups, starts, jnp.maximum(jnp.minimum(windows + tile, ends[groups]) - starts, 0))

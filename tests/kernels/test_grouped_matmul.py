@@ -39,7 +39,7 @@ def test_every_row_in_the_last_group(how):
     check(how, [0, 0, 0, 300], 0, 512, 128)
 
 
-@pytest.mark.parametrize("rows", [6, 49152])
+@pytest.mark.parametrize("rows", [6, 390, 49152])
 @pytest.mark.parametrize("shape", [(256, 4096, 4096), (256, 7168, 2048), (384, 6144, 7168), (256, 6144, 2048)])
 def test_lowers_for_cuda(rows, shape):
     abstract = jax.ShapeDtypeStruct
