@@ -51,10 +51,8 @@ class LLM:
         results: SimpleQueue = SimpleQueue()
         deltas: list[list[Delta]] = [[] for _ in batch]
         requests, finished = self._engine.generations(batch, each, results.put), 0
-        with (
-            self._running(requests),
-            tqdm(total=len(batch), desc="Generating", unit="prompt", delay=2, miniters=0) as bar,
-        ):
+        progress = tqdm(total=len(batch), desc="Generating", unit="prompt", delay=2, miniters=0, mininterval=1)
+        with self._running(requests), progress as bar:
             while finished < len(batch):
                 delta = _take(results)
                 deltas[delta.prompt].append(delta)

@@ -36,7 +36,7 @@ def serve(argv: Sequence[str] | None) -> None:
         engine = Engine(flags.model, options)
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
-            server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning"))
+            server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning", lifespan="off"))
             listener.listen()
             host = f"[{flags.host}]" if ":" in flags.host else flags.host
             logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])

@@ -57,14 +57,13 @@ class Engine:
         keep_programs_on_disk()
         mesh = make_mesh()
         device = mesh.devices.flat[0]
-        on_cpu = device.platform == "cpu"
         network = models.build(self.config, choose_precision(options, raw))
-        self.limits = memory.plan(network, options, on_cpu=on_cpu, free=memory.free_bytes(device))
+        self.limits = memory.plan_for(network, options, device)
         if dummy:
             checkpoint.randomise(network, mesh)
         else:
             checkpoint.load(network, folder, mesh)
-        warmup = not on_cpu if options.warmup is None else options.warmup
+        warmup = device.platform != "cpu" if options.warmup is None else options.warmup
         self.driver = Driver(Scheduler(self.limits), Runner(network, mesh, self.limits, options.kernel_backend, warmup))
 
     def generations(
@@ -72,15 +71,14 @@ class Engine:
     ) -> dict[Request, Listener]:
         """Checked requests for `driver.submit`, so that one bad prompt starts none."""
         requests: dict[Request, Listener] = {}
+        stop_ids: dict[int, set[int]] = {}  # Thousands of prompts may share one long list.
         for index, (prompt, p) in enumerate(zip(prompts, params, strict=True)):
-            if p.stop and not self.tokenizer:
-                refuse("stop", p.stop, "stop_token_ids, since this model has no tokenizer.json")
-            if max(p.stop_token_ids or [0]) >= self.config.vocab_size:
-                refuse("stop_token_ids", p.stop_token_ids, f"ids in the vocabulary, below {self.config.vocab_size}")
+            if id(p) not in stop_ids:
+                stop_ids[id(p)] = self._stop_ids(p)
             ids = self._ids(prompt, f"prompt {index}" if len(prompts) > 1 else "the prompt", generating=True)
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
             request = Request(ids, limit, p, seed=secrets.randbits(64) if p.seed is None else int(p.seed) % 2**64)
-            requests[request] = Generation(index, request, self.eos, self.tokenizer, emit)
+            requests[request] = Generation(index, request, stop_ids[id(p)], self.tokenizer, emit)
         return requests
 
     def probing(self, prompt: Any, probe: Probe, emit: Callable[[Any], None]) -> dict[Request, Listener]:
@@ -89,6 +87,13 @@ class Engine:
         if probe == "selections" and (indexer := getattr(self.config, "indexer", None)):
             request.max_chunk = max(1, memory.SELECTION_BYTES // (4 * indexer.top_k * self.config.num_layers))
         return {request: Probing(request, emit)}
+
+    def _stop_ids(self, params: SamplingParams) -> set[int]:
+        if params.stop and not self.tokenizer:
+            refuse("stop", params.stop, "stop_token_ids, since this model has no tokenizer.json")
+        if max(params.stop_token_ids or [0]) >= self.config.vocab_size:
+            refuse("stop_token_ids", params.stop_token_ids, f"ids in the vocabulary, below {self.config.vocab_size}")
+        return {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos)}
 
     def _ids(self, prompt: Any, name: str, generating: bool) -> list[int]:
         ids, context = to_ids(prompt, name, self.tokenizer, self.config.vocab_size), self.limits.context

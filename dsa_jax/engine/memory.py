@@ -27,12 +27,6 @@ SELECTION_BYTES = 2**27  # The most that `LLM.selections` asks of one chunk.
 POOL_SHARE = 0.9  # Of what is left. The rest allows for fragmentation.
 
 
-def free_bytes(device: jax.Device) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def weight_bytes(model: Model) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(nnx.state(model)))
 
@@ -58,6 +52,14 @@ def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
     joined_ring = (slots + 1) * max((cache.slot_bytes([c]) for c in model.caches()), default=0)
     tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
     return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + 8 * SELECTION_BYTES
+
+
+def plan_for(model: Model, options: Options, device: jax.Device) -> Limits:
+    """A device that does not report its memory gets a CPU's modest sizes."""
+    stats = device.memory_stats() or {}
+    if device.platform != "cpu" and stats.get("bytes_limit"):
+        return plan(model, options, on_cpu=False, free=stats["bytes_limit"] - stats["bytes_in_use"])
+    return plan(model, options, on_cpu=True, free=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
 def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:

@@ -59,12 +59,13 @@ def join(deltas: Sequence[Delta], params: SamplingParams) -> Completion:
 class Generation:
     """Emits a `Delta` for each token of a request."""
 
-    def __init__(self, index: int, request: Request, eos: set[int], tokenizer: Tokenizer | None, emit: Emit) -> None:
-        params = request.params
+    def __init__(
+        self, index: int, request: Request, stop_ids: set[int], tokenizer: Tokenizer | None, emit: Emit
+    ) -> None:
         self.index, self.request, self.emit = index, request, emit
-        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos)}
+        self.stop_ids = stop_ids
         self.decoder = tokenizer.decoder() if tokenizer else None
-        self.stops = StopStrings(params.stop or ())
+        self.stops = StopStrings(request.params.stop or ())
         self.decoded = 0
 
     def receive(self, result: Sample) -> bool:
