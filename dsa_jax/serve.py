@@ -37,6 +37,8 @@ def serve(argv: Sequence[str] | None) -> None:
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
             server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning", lifespan="off"))
+            # A second Ctrl-C cancels the open requests, and each would log a traceback.
+            logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
             listener.listen()
             host = f"[{flags.host}]" if ":" in flags.host else flags.host
             logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])
