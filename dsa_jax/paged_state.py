@@ -1,5 +1,6 @@
 """`State` over paged caches and rings, for one step of one DP rank."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from dsa_jax.state import Groups
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import IndexKeys, Stored, put, take
 from pallas_kernels.indexer import select
+from pallas_kernels.indexer.gather import IndexerPath, plan_gather
 from pallas_kernels.paging import Pages
 from pallas_kernels.sparse_attention import Source, attend
 
@@ -18,13 +20,15 @@ from pallas_kernels.sparse_attention import Source, attend
 class PagedState:
     """Reads `caches` and replaces their arrays as layers write. `State` documents the methods."""
 
-    def __init__(self, batch: Batch, caches: Caches, backend: Backend = "auto") -> None:
-        self.batch, self.caches, self.backend = batch, caches, backend
+    def __init__(
+        self, batch: Batch, caches: Caches, backend: Backend = "auto", indexer_path: IndexerPath = "auto"
+    ) -> None:
+        self.batch, self.caches, self.backend, self.indexer_path = batch, caches, backend, indexer_path
         self.tokens = batch.tokens
         self.real = batch.positions >= 0
         self.positions = jnp.maximum(batch.positions, 0)
         self.selections: dict[int, Array] = {}
-        self._memo: dict[Any, Any] = {}
+        self._memo: dict[Hashable, Any] = {}
 
     def store(
         self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
@@ -56,8 +60,9 @@ class PagedState:
         q, q_scales = kind.format.encode(q)
         keys, key_scales = self.caches[cache]
         lengths, pages = self._visible(kind), self._pages(kind)
+        plan = self._once(("gather", kind.ratio), lambda: plan_gather(pages, lengths, self.indexer_path))
         # Scales are positive, so a query's can leave the ReLU and join its weight.
-        return select(q, keys, key_scales, weights * q_scales, lengths, k, pages=pages, backend=self.backend)
+        return select(q, keys, key_scales, weights * q_scales, lengths, k, pages=pages, plan=plan, backend=self.backend)
 
     def attend(
         self,
@@ -81,6 +86,12 @@ class PagedState:
             sources.append(Source(rows, kind.format, selection, self._visible(kind), self._pages(kind)))
         return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
 
+    def _once[T](self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what depends on the step alone, and so is the same in every layer."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
     def _pages(self, kind: Paged) -> Pages:
         return Pages(self.batch.page_table, self.batch.requests, kind.rows_per_page, self.batch.decode)
 
@@ -91,10 +102,7 @@ class PagedState:
         """Keep `rows`. Returns a source, and where in it each token's last `lookback` rows are; -1 pads."""
         ring, old = cache.kind, self.caches[cache]
         new = ring.format.encode(rows)
-        key = ring.lookback, ring.size
-        if key not in self._memo:
-            self._memo[key] = self._ring_rows(ring, len(old[0]))
-        write, read = self._memo[key]
+        write, read = self._once(("ring", ring.lookback, ring.size), lambda: self._ring_rows(ring, len(old[0])))
         self.caches[cache] = put(old, write, new)
         if self.batch.decode:
             return self.caches[cache], read

@@ -10,21 +10,20 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
-def contract(spec: str, a: Array, b: Array) -> Array:
-    """An einsum that rounds neither operand and accumulates in float32."""
+@partial(jax.jit, static_argnums=(0, 3), inline=True)
+def contract(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """An einsum that rounds neither operand, accumulates in float32 and returns `dtype`."""
 
-    def product(a: Array, b: Array, dtype: DTypeLike) -> Array:
-        precision = "highest" if dtype == jnp.float32 else None  # A GPU would otherwise round to TF32.
-        a, b = a.astype(dtype), b.astype(dtype)
-        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+    def wide(a: Array, b: Array) -> Array:
+        # A GPU would otherwise round the operands to TF32.
+        return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest").astype(dtype)
+
+    def narrow(a: Array, b: Array) -> Array:
+        return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=dtype)
 
     if not {a.dtype.name, b.dtype.name} <= {"bfloat16", "float8_e4m3fn"}:
-        return product(a, b, jnp.float32)
-    # XLA's CPU back end lacks some bfloat16 products.
-    return lax.platform_dependent(
-        a, b, cpu=partial(product, dtype=jnp.float32), default=partial(product, dtype=jnp.bfloat16)
-    )
+        return wide(a, b)
+    return lax.platform_dependent(a, b, cpu=wide, default=narrow)  # XLA's CPU back end lacks some bfloat16 products.
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -1,7 +1,6 @@
 """Cache row layouts. A format stores rows as a tuple of arrays, each with rows first."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +19,9 @@ def take(stored: Stored, rows: Array) -> Stored:
 
 
 def put(stored: Stored, rows: Array, new: Stored) -> Stored:
-    return tuple(part.at[rows].set(update) for part, update in zip(stored, new, strict=True))
+    """Rows must differ, except for a spare one, which ends up holding anything."""
+    # Without that promise a GPU writes narrow types by compare-and-swap, and takes 0.4 s over a chunk's padding.
+    return tuple(part.at[rows].set(update, unique_indices=True) for part, update in zip(stored, new, strict=True))
 
 
 def quantise(x: Array) -> tuple[Array, Array]:
@@ -34,7 +35,9 @@ def quantise(x: Array) -> tuple[Array, Array]:
 def hadamard(x: Array) -> Array:
     """An orthogonal rotation in float32, which spreads outliers over the channels before rounding."""
     block = x.shape[-1] & -x.shape[-1]
-    signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (block.bit_length() - 1), np.eye(x.shape[-1] // block))
+    signs: np.ndarray = np.eye(x.shape[-1] // block)
+    for _ in range(block.bit_length() - 1):
+        signs = np.kron(signs, [[1, 1], [1, -1]])
     return contract("...i,io->...o", x, jnp.asarray(signs, x.dtype)) * block**-0.5
 
 

@@ -38,7 +38,8 @@ def compiler_params(approx_math: bool = False) -> plgpu.CompilerParams:
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
     """The layout that the tensor cores read: tiles of 8 rows by 128 bytes, whose 16-byte chunks are XORed by row."""
-    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+    tile = 8, 128 // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 def swizzled_offset(row: Array, chunk: Array, row_bytes: int) -> Array:
@@ -51,13 +52,15 @@ def _wrap(value: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
 
 
 def _typed(dtype: DTypeLike) -> Any:
-    return plgpu.ShapeDtypeStruct((), dtype, layout=_SCALAR)
+    return plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), layout=_SCALAR)
 
 
 def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = False) -> tuple[Array, ...]:
     """Run PTX in each thread. `$0`, `$1`, ... are the outputs, then the arguments; a ref becomes its address."""
     args = tuple(jnp.asarray(arg) if isinstance(arg, int | float) else arg for arg in args)
-    types = tuple(_SCALAR if isinstance(arg, Array) and not isinstance(arg, jax.Ref) else plgpu.RefType() for arg in args)
+    types = tuple(
+        _SCALAR if isinstance(arg, Array) and not isinstance(arg, jax.Ref) else plgpu.RefType() for arg in args
+    )
 
     @plgpu.inline_mgpu(arg_types=types, return_type=tuple(map(_typed, out)))
     def run(_: Any, *values: Any) -> tuple[mgpu.FragmentedArray, ...]:
@@ -67,9 +70,13 @@ def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = Fal
             else llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(value))
             for value in values
         ]
-        result_types = [utils.dtype_to_ir_type(dtype) for dtype in out]
+        result_types: Any = [utils.dtype_to_ir_type(dtype) for dtype in out] or None
         results: Any = utils.inline_ptx(
-            f"{{ {text} }}", *operands, result_types=result_types or None, has_side_effects=not pure, convergent=not pure
+            f"{{ {text} }}",
+            *operands,
+            result_types=result_types,
+            has_side_effects=not pure,
+            convergent=not pure,
         )
         return tuple(_wrap(result, dtype) for result, dtype in zip(results or (), out, strict=True))
 
@@ -150,15 +157,18 @@ def start_product(a: Array, b: Array, columns: int, depth: int, dtype: DTypeLike
         offset = (byte // 128 * 1024 + byte % 128) // 16
         for name, operand in ("a", count), ("b", count + 1):
             text += f"add.s32 low, ${operand}, {offset}; mov.b64 {name}, {{low, {high}}}; "
-        text += f"wgmma.mma_async.sync.aligned.m64n{columns}{shape} {registers(0, count)}, a, b, {min(byte, 1)}, {flags}; "
+        text += (
+            f"wgmma.mma_async.sync.aligned.m64n{columns}{shape} {registers(0, count)}, a, b, {min(byte, 1)}, {flags}; "
+        )
     return ptx(text + "wgmma.commit_group.sync.aligned;", a >> 4, b >> 4, out=(jnp.float32,) * count)
 
 
 def product(a: Ref, b: Ref) -> Array:
     """`a @ b.T` as a Pallas array, by `start_product`."""
     (columns, depth), layout = b.shape, plgpu.Layout.WGMMA
-    values = start_product(*(shared_address(x, swizzled(x.dtype)) for x in (a, b)), columns, depth, a.dtype)
-    result = plgpu.ShapeDtypeStruct((64, columns), jnp.float32, layout=layout)
+    left, right = (shared_address(x, swizzled(x.dtype)) for x in (a, b))
+    values = start_product(left, right, columns, depth, a.dtype)
+    result = plgpu.ShapeDtypeStruct((64, columns), jnp.dtype(jnp.float32), layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,) * len(values), return_type=result)
     def finish(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -118,7 +118,7 @@ def test_experts_in_bfloat16(family):
 
 
 def test_hyper_connections_in_bfloat16():
-    mix, streams = jax.jit(lambda module, streams: module(streams, lambda x: x)), inputs(TOKENS, 4, 48)
+    mix, streams = jax.jit(lambda module, streams: module(streams, lambda x: x, "auto")), inputs(TOKENS, 4, 48)
     actual = mix(load_model("v4", BFLOAT16).layers[0].mlp_hc, streams.astype(jnp.bfloat16))
     assert actual.dtype == jnp.bfloat16
     assert rms_error(actual, mix(load_model("v4").layers[0].mlp_hc, streams)) < BF16_STEP

@@ -64,7 +64,7 @@ class Engine:
         else:
             checkpoint.load(network, folder, mesh)
         warmup = device.platform != "cpu" if options.warmup is None else options.warmup
-        self.driver = Driver(Scheduler(self.limits), Runner(network, mesh, self.limits, options.kernel_backend, warmup))
+        self.driver = Driver(Scheduler(self.limits), Runner(network, mesh, self.limits, options, warmup))
 
     def generations(
         self, prompts: Sequence[Any], params: Sequence[SamplingParams], emit: Emit

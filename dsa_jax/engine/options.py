@@ -7,6 +7,7 @@ from typing import Any
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.engine.checks import check_flag, check_integer, refuse
 from pallas_kernels.dispatch import Backend, check_backend
+from pallas_kernels.indexer.gather import IndexerPath
 
 
 def _option(default: Any, kind: type, about: str, **rules: Any) -> Any:
@@ -23,6 +24,9 @@ class Options:
     load_format: str = _option("auto", str, "dummy is seeded random weights from a config", choices=("auto", "dummy"))
     hf_overrides: Mapping[str, Any] | None = _option(None, dict, "JSON object laid over config.json")
     kernel_backend: Backend = _option("auto", str, "auto, gpu, xla or reference")
+    indexer_path: IndexerPath = _option(
+        "auto", str, "where the indexer scores keys", choices=("auto", "paged", "contiguous")
+    )
     context_length: int | None = _option(None, int, "most tokens in one request, prompt and output together", least=2)
     max_total_tokens: int | None = _option(None, int, "tokens in the cache pool, over all requests", least=PAGE_SIZE)
     max_running_requests: int | None = _option(None, int, "most requests in one step", least=1)

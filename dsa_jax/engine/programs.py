@@ -12,13 +12,13 @@ from jax.sharding import Mesh, PartitionSpec
 from dsa_jax import sampling
 from dsa_jax.batch import Batch
 from dsa_jax.cache import Caches
+from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
 from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
 from dsa_jax.models.base import Model
 from dsa_jax.paged_state import PagedState
 from dsa_jax.sharding import spec
 from pallas_kernels.arrays import pad_to
-from pallas_kernels.dispatch import Backend
 
 LOGITS_TILE = 256  # Rows of `LLM.logits` on the device at once.
 
@@ -50,14 +50,14 @@ def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: tuple[int
 
 
 def trunk(
-    model: Model, arrays: list[Array], newest: Array, packed: Array, *, layout: TrunkInput, tree: Any, backend: Backend
+    model: Model, arrays: list[Array], newest: Array, packed: Array, *, layout: TrunkInput, tree: Any, options: Options
 ) -> tuple[list[Array], Array, Array, dict[int, Array]]:
     """Returns the caches' arrays, the hidden state of the picked tokens and of all tokens, and any selections."""
     fields = layout.split(packed)
     picks, tokens = fields.pop("picks"), fields["tokens"]
     fields["tokens"] = jnp.where(tokens == ON_DEVICE, newest[fields["slots"][fields["requests"]]], tokens)
     caches: Caches = jax.tree.unflatten(tree, arrays)
-    state = PagedState(Batch(**fields, decode=layout.decode), caches, backend)
+    state = PagedState(Batch(**fields, decode=layout.decode), caches, options.kernel_backend, options.indexer_path)
     hidden = model(state)
     # One shape for every bucket, so that one set of samplers serves them all.
     picked = pad_to(hidden[picks], layout.limits.slots, 0)

@@ -16,13 +16,13 @@ from jax.stages import Traced
 from dsa_jax import cache
 from dsa_jax.engine import programs
 from dsa_jax.engine.compiler import Compiler
+from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples
 from dsa_jax.engine.request import Piece, Request
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.models.base import Model
 from dsa_jax.sharding import sharding
 from pallas_kernels.arrays import round_up
-from pallas_kernels.dispatch import Backend
 
 
 class Rows(NamedTuple):
@@ -82,8 +82,8 @@ def flatten(model: Model) -> tuple[programs.Weights, programs.Weights]:
 
 
 class Runner:
-    def __init__(self, model: Model, mesh: Mesh, limits: Limits, backend: Backend, warmup: bool) -> None:
-        self.mesh, self.limits, self.backend, self.vocab = mesh, limits, backend, model.config.vocab_size
+    def __init__(self, model: Model, mesh: Mesh, limits: Limits, options: Options, warmup: bool) -> None:
+        self.mesh, self.limits, self.options, self.vocab = mesh, limits, options, model.config.vocab_size
         self.by_rank = sharding(mesh, ["rank"])
         self.weights, self.head = flatten(model)
         self.samplers = [SamplerInput(rows) for rows in decode_buckets(limits)]
@@ -162,7 +162,7 @@ class Runner:
         scalar, newest, seen = self._abstract(()), self._abstract((slots,)), self._abstract((slots, self.vocab))
         match key:
             case TrunkInput():
-                trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, backend=self.backend)
+                trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, options=self.options)
                 return trace(trunk, self.weights, self.cache_shapes, newest, self._abstract((key.size,)), donate=(0,))
             case SamplerInput():
                 arrays = newest, seen, trunk_result(self.decodes[0], 1), self._abstract((key.size,))

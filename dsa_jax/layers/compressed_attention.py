@@ -62,5 +62,5 @@ class CompressedAttention(nnx.Module):
 
         weight = self.out_down.weight[...]
         by_group = weight.reshape(-1, config.output_rank, weight.shape[1])
-        low_rank = contract("tgi,goi->tgo", mixed.reshape(len(x), len(by_group), -1), by_group)
-        return self.out_up(low_rank.astype(x.dtype).reshape(len(x), -1))
+        low_rank = contract("tgi,goi->tgo", mixed.reshape(len(x), len(by_group), -1), by_group, x.dtype)
+        return self.out_up(low_rank.reshape(len(x), -1))

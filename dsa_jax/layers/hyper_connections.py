@@ -12,18 +12,10 @@ from dsa_jax.config import V4Config
 from dsa_jax.layers.linear import Linear
 from dsa_jax.layers.norm import inverse_rms
 from dsa_jax.layers.params import param
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.sinkhorn import sinkhorn
 
 type Streams = Float[Array, "tokens streams hidden"]
-
-
-def sinkhorn(logits: Float[Array, "tokens n n"], rounds: int, eps: float) -> Float[Array, "tokens n n"]:
-    """A positive matrix whose rows and columns each sum to about one."""
-
-    def normalise(matrix: Array, axis: int) -> Array:
-        return matrix / (matrix.sum(axis, keepdims=True) + eps)
-
-    start = normalise(jax.nn.softmax(logits) + eps, -2)
-    return lax.fori_loop(1, rounds, lambda _, matrix: normalise(normalise(matrix, -1), -2), start)
 
 
 class StreamMixer(nnx.Module):
@@ -49,13 +41,14 @@ class HyperConnection(StreamMixer):
     def __init__(self, config: V4Config) -> None:
         super().__init__(config, (config.streams, config.streams, config.streams**2))
 
-    def __call__(self, streams: Streams, sublayer: Callable[[Array], Array]) -> Streams:
-        n = self.config.streams
+    def __call__(self, streams: Streams, sublayer: Callable[[Array], Array], backend: Backend) -> Streams:
+        n, rounds, eps = self.config.streams, self.config.sinkhorn_rounds, self.config.hc_eps
         pre, post, carry = self._logits(streams)
-        carry = sinkhorn(carry.reshape(-1, n, n), self.config.sinkhorn_rounds, self.config.hc_eps)
+        carry = sinkhorn(jax.nn.softmax(carry.reshape(-1, n, n)) + eps, rounds, eps, backend=backend)
         added = 2 * jax.nn.sigmoid(post)[..., None] * sublayer(self._collapse(streams, pre))[:, None]
         # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
-        return sum((carry[:, i, :, None] * streams[:, i, None] for i in range(n)), added).astype(streams.dtype)
+        mixed = sum((carry[:, i, :, None] * streams[:, i, None] for i in range(n)), added)
+        return lax.optimization_barrier(mixed.astype(streams.dtype))  # Or XLA keeps the streams in float32.
 
 
 class HyperHead(StreamMixer):

@@ -16,7 +16,7 @@ class Linear(nnx.Module):
         self.weight = param((outputs, inputs), dtype, axes, std=inputs**-0.5)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        return self.float32(x).astype(x.dtype)
+        return contract("ti,oi->to", x, self.weight[...], x.dtype)
 
     def float32(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """The product before it is rounded to `x`'s type."""

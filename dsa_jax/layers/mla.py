@@ -44,7 +44,7 @@ class Mla(nnx.Module):
         # Keys and values are never expanded: their projections move onto the query and the output.
         kv_up = self.kv_up.weight[...].reshape(q.shape[1], -1, config.kv_rank)
         k_up, v_up = jnp.split(kv_up, [config.nope_dim], axis=1)
-        q_absorbed = contract("thn,hnc->thc", q_nope, k_up).astype(x.dtype)
+        q_absorbed = contract("thn,hnc->thc", q_nope, k_up, x.dtype)
         q = jnp.concatenate([q_absorbed, rotate(q_rope, state.positions, config.rope)], axis=-1)
 
         if config.indexer:
@@ -58,4 +58,4 @@ class Mla(nnx.Module):
             scale=config.softmax_scale,
             value_dim=config.kv_rank,
         )
-        return self.out(contract("thc,hvc->thv", mixed, v_up).astype(x.dtype).reshape(len(x), -1))
+        return self.out(contract("thc,hvc->thv", mixed, v_up, x.dtype).reshape(len(x), -1))

@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.config import RopeConfig
@@ -32,8 +33,9 @@ def rotate(
     angles = positions.astype(jnp.float32).reshape(-1, *[1] * (x.ndim - 1)) * frequencies(rope)
     cos, sin = jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain
     start = 0 if first else x.shape[-1] - rope.dim
-    before, part, after = jnp.split(x, [start, start + rope.dim], axis=-1)
+    part = x[..., start : start + rope.dim]
     axis, pairs = (-1, (-1, 2)) if rope.interleaved else (-2, (2, -1))
     a, b = jnp.unstack(part.reshape(*x.shape[:-1], *pairs), axis=axis)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=axis).reshape(part.shape)
-    return jnp.concatenate([before, turned.astype(x.dtype), after], axis=-1)
+    # In place, since most channels stay. Without the barrier, XLA overwrites a channel before its partner has read it.
+    return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(turned.astype(x.dtype)), start, -1)

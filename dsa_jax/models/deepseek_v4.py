@@ -24,8 +24,8 @@ class Layer(nnx.Module):
         self.mlp = Moe(config, precision.dtype, hashed=config.hash_layers[layer])
 
     def __call__(self, streams: Streams, state: State) -> Streams:
-        streams = self.attention_hc(streams, lambda x: self.attention(self.attention_norm(x), state))
-        return self.mlp_hc(streams, lambda x: self.mlp(self.mlp_norm(x), state))
+        streams = self.attention_hc(streams, lambda x: self.attention(self.attention_norm(x), state), state.backend)
+        return self.mlp_hc(streams, lambda x: self.mlp(self.mlp_norm(x), state), state.backend)
 
 
 class DeepseekV4(Model):

@@ -10,6 +10,7 @@ from pallas_kernels.arrays import check_integers, check_shapes, map_tiles
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import as_values
 from pallas_kernels.indexer import gpu, reference, xla
+from pallas_kernels.indexer.gather import GatherPlan
 from pallas_kernels.paging import Pages
 
 SCORE_BYTES = 2**30  # The most that `select` holds of scores at once.
@@ -54,21 +55,27 @@ def select(
     k: int,
     *,
     pages: Pages,
+    plan: GatherPlan | None = None,
     backend: Backend = "auto",
 ) -> Int[Array, "tokens k"]:
-    """`top_k` of `index_logits`, where each token scores the first `lengths[t]` entries of its own request."""
+    """`top_k` of `index_logits`, where each token scores the first `lengths[t]` entries of its own request.
+
+    The requests that `plan` serves are scored in contiguous memory and the others in their pages, with equal results.
+    """
     chosen = choose("indexer", backend, gpu.obstacle(q, keys, pages))
     if chosen == "xla":
         choose("topk", backend, "it is merged into the XLA indexer")
-        return xla.select(q, keys, key_scales, weights, lengths, k, pages)
+        return xla.select(q, keys, key_scales, weights, lengths, k, pages, plan)
     if chosen == "reference":
         rows = pages.rows(jnp.arange(pages.capacity)[None])
         scores = reference.index_logits(as_values(q), as_values(keys[rows]), key_scales[rows], weights)
         return topk.top_k(scores, lengths, k, backend=backend)
 
+    gathered = gpu.gather(keys, key_scales, plan, pages)
+
     def tile(per_token: tuple[Array, Array, Array, Array]) -> Array:
         q, weights, lengths, requests = per_token
-        scores = gpu.index_logits(q, keys, key_scales, weights, lengths, replace(pages, requests=requests))
+        scores = gpu.index_logits(q, keys, key_scales, weights, lengths, replace(pages, requests=requests), gathered)
         return topk.top_k(scores, lengths, k, backend=backend)
 
     return map_tiles(tile, (q, weights, lengths, pages.requests), SCORE_BYTES // (4 * pages.capacity))

@@ -9,8 +9,11 @@ from jax import Array
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats import FP8, as_values
 from pallas_kernels.indexer import gpu_decode, gpu_prefill
+from pallas_kernels.indexer.gather import Gathered, GatherPlan, gather_gpu
 from pallas_kernels.indexer.gpu_keys import DIM, Keys
 from pallas_kernels.paging import Pages
+
+STEP = max(gpu_prefill.STEP, gpu_decode.STEP)  # The kernels read and write whole steps.
 
 
 def obstacle(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
@@ -24,6 +27,12 @@ def obstacle(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
     return None
 
 
+def gather(
+    keys: Array, scales: Array, plan: GatherPlan | None, pages: Pages, interpret: bool = False
+) -> Gathered | None:
+    return plan and gather_gpu(keys, scales, plan, pages.size, STEP, interpret)
+
+
 @partial(jax.jit, static_argnames="interpret")
 def index_logits(
     q: Array,
@@ -32,15 +41,18 @@ def index_logits(
     weights: Array,
     lengths: Array,
     pages: Pages | None = None,
+    gathered: Gathered | None = None,
     *,
     interpret: bool = False,
 ) -> Array:
     """With pages, the result can be a little wider than their capacity."""
     entries = pages.capacity if pages else len(keys)
-    width = round_up(entries, gpu_prefill.STEP)
+    width = round_up(entries, STEP)
+    if not pages:
+        keys, key_scales = pad_to(keys, width), pad_to(key_scales, width)
+    source = Keys(keys, key_scales, pages, gathered)
     if interpret:
-        q, keys = as_values(q), as_values(keys)
-    source = Keys(keys, key_scales, pages) if pages else Keys(pad_to(keys, width), pad_to(key_scales, width), None)
+        q, source = jax.tree.map(as_values, (q, source))
     shared_keys = len(q) > 1 and not (pages and pages.decode)
     if shared_keys and q.shape[1] in gpu_prefill.HEADS and not interpret:
         scores = gpu_prefill.index_logits(q, source, weights, lengths, width)

@@ -1,4 +1,4 @@
-"""FP8 indexer logits for tokens that share no keys, which is bound by memory. Plain Pallas, so it can be interpreted."""
+"""FP8 indexer logits for tokens that share no keys, which is bound by memory. This kernel can be interpreted."""
 
 from typing import Any
 

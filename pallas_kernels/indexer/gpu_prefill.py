@@ -15,11 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.formats import FP8
-from pallas_kernels.indexer.gpu_keys import DIM, TILE, Buffers, Keys, ready_barriers, share, stream
+from pallas_kernels.indexer.gpu_keys import DIM, Buffers, Keys, ready_barriers, share, stream
 from pallas_kernels.simt import Ref
 
 HEADS = (32, 64)
 PANEL = 128
+TILE = 64  # Keys in one tensor-core instruction.
 STEP, STAGES = 256, 2
 BLOCKS = 4096
 
@@ -47,7 +48,9 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
     splits = _splits(blocks)
     panels = [(0, 0), (0, 32)] if heads == 64 else [(0, 0), (4, 0)]  # Each one's first token and first head.
 
-    def index_logits_prefill(q: Ref, keys: Keys, weights: Ref, lengths: Ref, out: Ref, q_smem: Ref, buffers: Buffers) -> None:
+    def index_logits_prefill(
+        q: Ref, keys: Keys, weights: Ref, lengths: Ref, out: Ref, q_smem: Ref, buffers: Buffers
+    ) -> None:
         index = blocks * splits - 1 - lax.axis_index("block")  # Later tokens see more keys, so they start first.
         first, split = lax.div(index, splits) * block_tokens, lax.rem(index, splits)
         thread = simt.thread_id()
@@ -79,7 +82,9 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
             row, chunk = thread >> 3, thread & 7
             head_weights = []
             for p, (token, head) in enumerate(panels):
-                source = q.at[clamp(first + token + ((row >> 1) & 3)), head + (row >> 3) * 2 + (row & 1), pl.ds(16 * chunk, 1)]
+                source = q.at[
+                    clamp(first + token + ((row >> 1) & 3)), head + (row >> 3) * 2 + (row & 1), pl.ds(16 * chunk, 1)
+                ]
                 copies = (f"cp.async.cg.shared.global [$0+{16 * DIM * i}], [$1+{4 * DIM * i}], 16;" for i in range(8))
                 simt.ptx(" ".join(copies), q_address + p * PANEL * DIM + simt.swizzled_offset(row, chunk, DIM), source)
                 loads = (f"ld.global.nc.v4.f32 {simt.registers(i, 4)}, [$32+{4 * i}];" for i in range(0, 32, 4))

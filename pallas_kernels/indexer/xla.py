@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.arrays import contract, map_tiles, round_up
 from pallas_kernels.formats import as_values
+from pallas_kernels.indexer.gather import GatherPlan, gather_xla
 from pallas_kernels.paging import Pages
 from pallas_kernels.topk.xla import merge_blocks
 
@@ -53,17 +54,29 @@ def select(
     lengths: Int[Array, " tokens"],
     k: int,
     pages: Pages,
+    plan: GatherPlan | None,
 ) -> Int[Array, "tokens k"]:
     """Logits and top-k in one pass, so that neither time nor memory depends on the page table's width."""
     block = min(round_up(max(512, 2 * k), pages.size), pages.capacity)
+    gathered = plan and gather_xla(keys, key_scales, plan, pages.size)
+
+    def read(start: Array, requests: Array) -> tuple[Array, Array]:
+        entries = start + jnp.arange(block)[None]
+        rows = replace(pages, requests=requests).rows(entries)
+        if gathered is None:
+            return keys[rows], key_scales[rows]
+        first = gathered.starts[requests, None]
+        return (
+            jnp.where(first[..., None] < 0, keys[rows], gathered.keys[first + entries]),
+            jnp.where(first < 0, key_scales[rows], gathered.scales[first + entries]),
+        )
 
     def tile(per_token: tuple[Array, Array, Array, Array]) -> Array:
         q, weights, lengths, requests = per_token
 
         def scores(start: Array, requests: Array) -> Array:
-            rows = replace(pages, requests=requests).rows(start + jnp.arange(block)[None])
-            rows = rows[0] if len(requests) == 1 else rows
-            return _score(q, keys[rows], key_scales[rows], weights)
+            some_keys, scales = read(start, requests)
+            return _score(q, some_keys[0] if len(requests) == 1 else some_keys, scales, weights)
 
         def block_scores(start: Array) -> Array:
             # Inside a prefill chunk the whole tile reads the same keys.

@@ -3,11 +3,12 @@
 Thread t of the warpgroup moves chunk t % 8, of 8 values, in every 64 channels of rows t // 8 + 16 i.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.formats import Fp8Rows
@@ -16,8 +17,10 @@ from pallas_kernels.sparse_attention.source import Source
 
 ROWS = 64
 
+type Found = list[list[Array]]  # This thread's row numbers, for the next step or two.
 
-def find_row(source: Source, token: Array, slot: Array) -> Array:
+
+def _find_row(source: Source, token: Array, slot: Array) -> Array:
     """The row in a token's slot, or -1. The source's arrays are refs."""
     entry = slot if source.indices is None else source.indices[token, jnp.minimum(slot, source.slots - 1)]
     real = (slot < jnp.minimum(source.lengths[token], source.slots)) & (entry >= 0) & (entry < source.entries)
@@ -32,12 +35,12 @@ def _thread() -> tuple[Array, Array]:
     return thread >> 3, thread & 7
 
 
-def find_rows(source: Source, token: Array, step: Array) -> list[Array]:
+def _find_rows(source: Source, token: Array, step: Array) -> list[Array]:
     """This thread's rows of a step."""
-    return [find_row(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
+    return [_find_row(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
 
 
-def write_mask(rows: Sequence[Array], mask: Ref) -> None:
+def _write_mask(rows: Sequence[Array], mask: Ref) -> None:
     first, chunk = _thread()
     for i, row in enumerate(rows):
         address = simt.shared_address(mask) + 4 * (first + 16 * i)
@@ -50,15 +53,17 @@ def _targets(tile: Ref) -> list[Array]:
     return [first + i * row_bytes for i in range(0, ROWS, 16)]
 
 
-def start_copies(source: Source, rows: Sequence[Array], tile: Ref) -> None:
+def _start_copies(source: Source, rows: Sequence[Array], tile: Ref) -> None:
     """For bfloat16 rows. Padding copies no bytes, which fills its row with zeros."""
     groups = range(tile.shape[1] // 64)
     text = " ".join(f"cp.async.cg.shared.global [$0+{1024 * g}], [$1+{128 * g}], 16, $2;" for g in groups)
     for row, target in zip(rows, _targets(tile), strict=True):
-        simt.ptx(text, target, source.rows.at[jnp.maximum(row, 0), pl.ds(8 * _thread()[1], 1)], jnp.where(row >= 0, 16, 0))
+        simt.ptx(
+            text, target, source.rows.at[jnp.maximum(row, 0), pl.ds(8 * _thread()[1], 1)], jnp.where(row >= 0, 16, 0)
+        )
 
 
-def load_fp8(source: Source, rows: Sequence[Array]) -> list[tuple[Array, ...]]:
+def _load_fp8(source: Source, rows: Sequence[Array]) -> list[tuple[Array, ...]]:
     """For each row, pairs of registers: a chunk of every 64 FP8 values, two for the bfloat16 chunk, and the scales."""
     layout = source.format
     assert isinstance(layout, Fp8Rows)
@@ -76,7 +81,7 @@ def load_fp8(source: Source, rows: Sequence[Array]) -> list[tuple[Array, ...]]:
     ]
 
 
-def store_fp8(source: Source, loaded: Sequence[tuple[Array, ...]], tile: Ref) -> None:
+def _store_fp8(source: Source, loaded: Sequence[tuple[Array, ...]], tile: Ref) -> None:
     layout = source.format
     assert isinstance(layout, Fp8Rows)
     groups = layout.fp8_dim // 64
@@ -84,7 +89,9 @@ def store_fp8(source: Source, loaded: Sequence[tuple[Array, ...]], tile: Ref) ->
     text = ".reg .b32 x<4>, scale, unit; mov.b32 unit, 0x7B807B80; "
     for g in range(groups):
         block = 64 * g // layout.block
-        text += f"prmt.b32 scale, ${2 * groups + 5 + block // 4}, 0, 0x4{block % 4}4{block % 4}; shl.b32 scale, scale, 7; "
+        text += (
+            f"prmt.b32 scale, ${2 * groups + 5 + block // 4}, 0, 0x4{block % 4}4{block % 4}; shl.b32 scale, scale, 7; "
+        )
         for i in range(4):
             text += f"prmt.b32 x{i}, ${1 + 2 * g + i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
             text += f"shl.b32 x{i}, x{i}, 4; and.b32 x{i}, x{i}, 0x87F087F0; "
@@ -95,12 +102,43 @@ def store_fp8(source: Source, loaded: Sequence[tuple[Array, ...]], tile: Ref) ->
         simt.ptx(text, target, *values)
 
 
-def interpret_step(source: Source, token: Array, step: Array, tile: Ref, mask: Ref) -> None:
-    """What the functions above do together, a row at a time, in plain Pallas."""
+def _prefetch(source: Source, rows: Sequence[Array]) -> None:
+    byte = jnp.minimum(128 * _thread()[1], source.format.row_bytes - 1)
+    for row in rows:
+        simt.ptx("@$0 prefetch.global.L2 [$1];", row >= 0, source.rows.at[row, pl.ds(byte, 1)])
+
+
+def find_first(source: Source, token: Array, step: Array) -> Found:
+    return [_find_rows(source, token, step + i) for i in range(2 if isinstance(source.format, Fp8Rows) else 1)]
+
+
+def move_step(source: Source, token: Array, step: Array, found: Found, claim: Callable, tile: Ref, mask: Ref) -> Found:
+    """Fill `tile` and `mask` once `claim` returns. Later row numbers are read while these rows are on their way."""
+    rows, *later = found
+    if isinstance(source.format, Fp8Rows):
+        # These pass through registers, which hold only one step. So the next waits in L2.
+        loaded = _load_fp8(source, rows)
+        _prefetch(source, later[0])
+        later.append(_find_rows(source, token, step + 2))
+        claim()
+        _store_fp8(source, loaded, tile)
+    else:
+        claim()
+        _start_copies(source, rows, tile)
+        later.append(_find_rows(source, token, step + 1))
+    _write_mask(rows, mask)
+    simt.finish_copies()
+    return later
+
+
+def interpret_step(source: Source, token: Array, step: Array, _: None, claim: Callable, tile: Ref, mask: Ref) -> None:
+    """`move_step`, a row at a time, in plain Pallas."""
 
     def read(i: Array, done: tuple[Array, Array]) -> tuple[Array, Array]:
-        row = find_row(source, token, step * ROWS + i)
+        row = _find_row(source, token, step * ROWS + i)
         values = jnp.where(row >= 0, source.format.decode((source.rows[jnp.maximum(row, 0)],)), 0)
         return done[0].at[i].set(values), done[1].at[i].set(jnp.where(row >= 0, 0.0, -jnp.inf))
 
+    claim()
     tile[...], mask[...] = lax.fori_loop(0, ROWS, read, (jnp.zeros(tile.shape, tile.dtype), jnp.zeros(ROWS)))
+    plgpu.commit_smem()

@@ -24,7 +24,7 @@ def top_k(
     check_integers("top_k", lengths=lengths)
     if k < 1:
         raise ValueError(f"top_k: k must be at least 1, not {k}")
-    scores, lengths = jnp.asarray(scores, jnp.float32), jnp.clip(lengths, 0, scores.shape[1]).astype(jnp.int32)
+    scores, lengths = jnp.asarray(scores, jnp.float32), jnp.asarray(lengths, jnp.int32)
     match choose("topk", backend, gpu.obstacle(k)):
         case "gpu" if interpret:
             raise NotImplementedError("the GPU top-k is written for single CUDA threads, which Pallas cannot interpret")

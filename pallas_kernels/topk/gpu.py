@@ -22,21 +22,28 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import simt
 from pallas_kernels.simt import Ref
 
-GROUPS = 4  # For each thread.
-LIST = 16  # A thread expects at most 2.8 candidates.
-LOADS = 16  # In flight in each thread.
 BINS = 256
-MAX_THREADS = 1024
-MAX_K = GROUPS * MAX_THREADS // 2
+MAX_K = 2048
 
 
 def obstacle(k: int) -> str | None:
     return f"k={k} is over {MAX_K}" if k > MAX_K else None
 
 
-def _threads(rows: int, k: int) -> int:
+class _Shape(NamedTuple):
+    threads: int
+    groups: int  # For each thread, as are the others.
+    slots: int  # In a list.
+    loads: int  # In flight.
+
+
+def _shape(rows: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
-    return MAX_THREADS if rows <= simt.MULTIPROCESSORS else max(256, pl.next_power_of_2(k) * 2 // GROUPS)
+    few = rows <= simt.MULTIPROCESSORS
+    threads = 1024 if few else 256
+    groups = max(4, 2 * pl.next_power_of_2(k) // threads)
+    expected = 0.75 * groups
+    return _Shape(threads, groups, int(expected + 6 * expected**0.5) + 3, loads=24 if few else 16)
 
 
 def _flip(bits: Array) -> Array:
@@ -95,38 +102,39 @@ def _radix_select(each_key: Callable, histograms: Array, wanted: Any, size: Any,
     return lax.while_loop(lambda state: (state[0] < 4) & (state[2].size - state[2].wanted > slack), narrow, start)[2]
 
 
-def _select(scores: Ref, length: Array, out: Ref, k: int, threads: int, smem: list[Array]) -> None:
+def _select(scores: Ref, length: Array, out: Ref, k: int, shape: _Shape, smem: list[Array]) -> None:
+    threads, groups, slots, loads = shape
     lists, histograms, warp_counts = smem
     thread = simt.thread_id()
     for first in range(0, 12 * BINS, threads):
         simt.store_shared(histograms + 4 * (first + thread), jnp.int32(0))
-    batches = lax.div(length + (LOADS * threads - 1), LOADS * threads)
+    batches = lax.div(length + (loads * threads - 1), loads * threads)
 
     def load(batch: Array) -> tuple[Array, tuple[Array, ...]]:
         """The first of this thread's columns in a batch, and its scores there; -inf past the row's end."""
-        column = batch * (LOADS * threads) + thread
+        column = batch * (loads * threads) + thread
         text = "".join(
-            f"setp.gt.s32 p, ${LOADS}, {i * threads}; mov.f32 ${i}, 0fFF800000; "
-            f"@p ld.global.nc.f32 ${i}, [${LOADS + 1}+{4 * i * threads}]; "
-            for i in range(LOADS)
+            f"setp.gt.s32 p, ${loads}, {i * threads}; mov.f32 ${i}, 0fFF800000; "
+            f"@p ld.global.nc.f32 ${i}, [${loads + 1}+{4 * i * threads}]; "
+            for i in range(loads)
         )
         source = scores.at[pl.ds(column, 1)]
-        return column, simt.ptx(f".reg .pred p; {text}", length - column, source, out=(jnp.float32,) * LOADS)
+        return column, simt.ptx(f".reg .pred p; {text}", length - column, source, out=(jnp.float32,) * loads)
 
     def raise_maxima(batch: Array, maxima: list[Array]) -> list[Array]:
         for i, score in enumerate(load(batch)[1]):
-            (maxima[i % GROUPS],) = simt.ptx(
-                "max.f32 $0, $1, $2;", maxima[i % GROUPS], score, out=(jnp.float32,), pure=True
+            (maxima[i % groups],) = simt.ptx(
+                "max.f32 $0, $1, $2;", maxima[i % groups], score, out=(jnp.float32,), pure=True
             )
         return maxima
 
-    maxima = [_key(x) for x in lax.fori_loop(0, batches, raise_maxima, [jnp.float32(-jnp.inf)] * GROUPS)]
+    maxima = [_key(x) for x in lax.fori_loop(0, batches, raise_maxima, [jnp.float32(-jnp.inf)] * groups)]
     simt.sync_block()
-    rough = _radix_select(lambda f: list(map(f, maxima)), histograms, k, GROUPS * threads, slack=k // 16)
+    rough = _radix_select(lambda f: list(map(f, maxima)), histograms, k, groups * threads, slack=k // 16)
     bound = lax.bitcast_convert_type(_flip(jnp.minimum(rough.limit, jnp.uint32(0xFF800000))), jnp.float32)
 
     first_slot, stride = lists + 8 * thread, 8 * threads
-    last_slot = first_slot + (LIST - 1) * stride
+    last_slot = first_slot + (slots - 1) * stride
 
     def list_candidates(i: Array, slot: Array) -> Array:
         column, values = load(batches - 1 - i)  # Backwards, since the row's end is the likeliest to be in L2.
@@ -138,7 +146,9 @@ def _select(scores: Ref, length: Array, out: Ref, k: int, threads: int, smem: li
 
     slot = lax.fori_loop(0, batches, list_candidates, first_slot)
     overflowed = slot == last_slot
-    candidates = jnp.where(overflowed, lax.div(length - thread + threads - 1, threads), lax.div(slot - first_slot, stride))
+    candidates = jnp.where(
+        overflowed, lax.div(length - thread + threads - 1, threads), lax.div(slot - first_slot, stride)
+    )
 
     def each_candidate(f: Callable, carry: Any = None) -> Any:
         def visit(i: Array, carry: Any) -> Any:
@@ -182,21 +192,24 @@ def _select(scores: Ref, length: Array, out: Ref, k: int, threads: int, smem: li
 @partial(jax.jit, static_argnames="k")
 def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"], k: int) -> Int[Array, "tokens k"]:
     rows = len(scores)
-    threads = _threads(rows, k)
+    shape = _shape(rows, k)
+    threads = shape.threads
 
     def top_k_kernel(scores: Ref, lengths: Ref, out: Ref, *smem: Ref) -> None:
         row = rows - 1 - lax.axis_index("row")  # The last rows are the longest, and were written last.
-        length = lengths[row]
+        length = jnp.minimum(lengths[row], scores.shape[1])
 
         @pl.when(length <= k)
         def _() -> None:
             for first in range(0, k, threads):
                 column = first + simt.thread_id()
-                simt.store_global(out.at[row, pl.ds(column, 1)], jnp.where(column < length, column, -1), where=column < k)
+                simt.store_global(
+                    out.at[row, pl.ds(column, 1)], jnp.where(column < length, column, -1), where=column < k
+                )
 
         @pl.when(length > k)
         def _() -> None:
-            _select(scores.at[row], length, out.at[row], k, threads, [simt.shared_address(ref) for ref in smem])
+            _select(scores.at[row], length, out.at[row], k, shape, [simt.shared_address(ref) for ref in smem])
 
     return plgpu.kernel(
         top_k_kernel,
@@ -205,6 +218,6 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
         grid_names=("row",),
         num_threads=threads // simt.WARPGROUP,
         thread_name="warpgroup",
-        scratch_types=[plgpu.SMEM((size,), jnp.int32) for size in (2 * LIST * threads, 12 * BINS, 32)],
+        scratch_types=[plgpu.SMEM((size,), jnp.int32) for size in (2 * shape.slots * threads, 12 * BINS, 32)],
         compiler_params=simt.compiler_params(),
     )(scores, lengths)

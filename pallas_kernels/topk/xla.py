@@ -44,4 +44,4 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
 
         return merge_blocks(block_scores, block, rows[1], k)
 
-    return map_tiles(tile, (scores, lengths), 2**25 // block)
+    return map_tiles(tile, (scores, jnp.minimum(lengths, width)), 2**25 // block)

@@ -21,7 +21,9 @@ def check(how, sizes, spare, outputs, inputs):
 
 
 @every_backend
-@pytest.mark.parametrize(("sizes", "spare", "outputs", "inputs"), [([0, 3, 1, 0, 2], 0, 128, 64), ([135, 20], 5, 256, 320)])
+@pytest.mark.parametrize(
+    ("sizes", "spare", "outputs", "inputs"), [([0, 3, 1, 0, 2], 0, 128, 64), ([135, 20], 5, 256, 320)]
+)
 def test_uneven_groups(how, sizes, spare, outputs, inputs):
     check(how, sizes, spare, outputs, inputs)
 

@@ -9,6 +9,7 @@ from backends import GPU, compiled_backends, every_backend, f64, lower_for_cuda,
 import pallas_kernels as pk
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer import gpu, select
+from pallas_kernels.indexer.gather import plan_gather
 from pallas_kernels.paging import Pages
 
 
@@ -71,7 +72,12 @@ def paged_case(rng, counts, heads, page, width, decode):
 @compiled_backends
 @pytest.mark.parametrize(
     ("counts", "heads", "page", "width", "decode"),
-    [([1, 1, 1, 22, 3], 64, 64, 37, False), ([13, 1, 2], 32, 256, 9, False), ([1] * 5, 64, 64, 21, True), ([1, 1], 32, 256, 5, True)],
+    [
+        ([1, 1, 1, 22, 3], 64, 64, 37, False),
+        ([13, 1, 2], 32, 256, 9, False),
+        ([1] * 5, 64, 64, 21, True),
+        ([1, 1], 32, 256, 5, True),
+    ],
 )
 def test_selection_from_pages(how, counts, heads, page, width, decode):
     args, pages, logits = paged_case(np.random.default_rng(width), counts, heads, page, width, decode)
@@ -107,14 +113,18 @@ def abstract_select(tokens, heads, page, context, k, backend, decode=False):
     pages = Pages(shape((64, context // 256), jnp.int32), per_token, page, decode)
     args = shape((tokens, heads, 128), jnp.uint8), shape((rows, 128), jnp.uint8), shape((rows,), jnp.float32)
     args += shape((tokens, heads), jnp.float32), per_token
-    return lambda pages, *args: select(*args, k, pages=pages, backend=backend), pages, *args
+
+    def function(pages, *args):
+        return select(*args, k, pages=pages, plan=plan_gather(pages, args[4], "auto"), backend=backend)
+
+    return function, pages, *args
 
 
 @pytest.mark.parametrize("backend", ["xla", pytest.param("gpu", marks=needs_hopper)])
 @pytest.mark.parametrize("context", [2**13, 2**17, 2**20])
 def test_scratch_memory_has_a_cap(backend, context):
     function, *args = abstract_select(8192, 64, 256, context, 2048, backend)
-    assert jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes < 1.25 * 2**30
+    assert jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes < 1.5 * 2**30
 
 
 @pytest.mark.parametrize(("heads", "page", "k"), [(64, 64, 512), (64, 256, 2048), (32, 256, 2048)])

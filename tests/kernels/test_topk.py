@@ -20,7 +20,9 @@ def check(scores, lengths, k, how):
 
 
 @compiled_backends
-@pytest.mark.parametrize(("rows", "width", "k"), [(150, 5003, 512), (3, 70001, 2048), (140, 3000, 1000), (9, 40, 64), (5, 300, 1)])
+@pytest.mark.parametrize(
+    ("rows", "width", "k"), [(150, 5003, 512), (3, 70001, 2048), (140, 3000, 1000), (9, 40, 64), (5, 300, 1)]
+)
 def test_ragged_rows(how, rows, width, k):
     rng = np.random.default_rng(k)
     lengths = rng.integers(0, width + 1, rows)

@@ -1,0 +1,59 @@
+"""Benchmarks, for a Hopper GPU. docs/performance.md gives the method."""
+
+import argparse
+import json
+import re
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+
+import jax
+from benchmarks import kernels, slices, sweeps
+
+from pallas_kernels.dispatch import device_obstacle
+
+SUITES = {"kernels": kernels, "sweeps": sweeps, "slices": slices}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="part of a name, a glob or a regular expression")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="where to write the results")
+    parser.add_argument("--backend", default="auto", choices=["auto", "xla"], help="xla leaves out the paged logits")
+    args = parser.parse_args()
+    suite = SUITES[args.suite]
+    try:
+        specs = {
+            name: spec
+            for name, spec in suite.CASES.items()
+            if (fnmatch(name, args.only) or re.search(args.only.lstrip("*"), name))
+            and not (args.backend == "xla" and name.startswith("paged-logits"))
+        }
+    except re.error as error:
+        parser.error(f"--only {args.only}: {error}")
+    if not specs:
+        parser.error(f"--only {args.only} matches none of: {', '.join(suite.CASES)}")
+    if obstacle := device_obstacle():
+        parser.error(obstacle)
+
+    results = {"device": jax.devices()[0].device_kind, "cases": {}}
+    print(results["device"], suite.HEADER, sep="\n")
+    for name, result in suite.run(specs, args.backend):
+        print(suite.describe(name, result), flush=True)
+        results["cases"][name] = result
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    wrong = [
+        name
+        for name, result in results["cases"].items()
+        if not result.get("error", 0) <= (0 if name.startswith("topk") else 1e-2)
+    ]
+    if wrong:
+        sys.exit(f"These differ from the reference: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

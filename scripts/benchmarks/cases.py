@@ -1,0 +1,162 @@
+"""Builds each kernel case: random inputs, the function that the engine calls, and a check against the reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import pallas_kernels as pk
+from benchmarks.forward import forward_scores
+from pallas_kernels import indexer
+from pallas_kernels.formats import FP8, Fp8Rows, Plain, as_values
+from pallas_kernels.indexer.gather import gather_xla, plan_gather
+from pallas_kernels.paging import Pages
+from pallas_kernels.sparse_attention import Source, attend
+
+CHECKED = 16  # Tokens compared with the reference, spread evenly.
+PAGE_TOKENS = 256
+PATHS = {"logits": "contiguous", "paged-logits": "paged", "select": "auto"}
+
+
+@dataclass
+class Case:
+    function: Callable[..., Array]
+    args: tuple
+    error: Callable[[Array], float]
+    bytes: float  # The least that must cross the memory bus.
+    fp8_flops: float = 0
+    bf16_flops: float = 0
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+
+def _sample(tokens: int) -> np.ndarray:
+    return np.unique(np.linspace(0, tokens - 1, CHECKED).astype(int))
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _wrong_share(found: Array, expected: Array) -> float:
+    pairs = zip(np.asarray(found), np.asarray(expected), strict=True)
+    return sum(len(np.setdiff1d(wanted, row)) for row, wanted in pairs) / expected.size
+
+
+def _lengths(shape: dict[str, Any]) -> np.ndarray:
+    """A prefill case is the last chunk of its context, and a decode case the last token of each request."""
+    context = shape["context"]
+    seen = np.full(shape["requests"], context) if "requests" in shape else context - np.arange(shape["queries"])[::-1]
+    return (seen // shape["ratio"]).astype(np.int32)
+
+
+def _shuffled_pages(shape: dict[str, Any], tokens: int, entries: int, size: int) -> Pages:
+    requests = shape.get("requests", 1)
+    table = np.random.default_rng(0).permutation(requests * entries // size).reshape(requests, -1)
+    owners = np.arange(tokens) % requests
+    return Pages(jnp.asarray(table, jnp.int32), jnp.asarray(owners, jnp.int32), size, decode="requests" in shape)
+
+
+def indexer_case(kind: str, shape: dict[str, Any], backend: Any) -> Case:
+    lengths, heads, k = _lengths(shape), shape["heads"], shape["k"]
+    tokens, entries = len(lengths), shape["context"] // shape["ratio"]
+    pages = _shuffled_pages(shape, tokens, entries, PAGE_TOKENS // shape["ratio"])
+    rows, rng, some = pages.table.size * pages.size, np.random.default_rng(0), _sample(tokens)
+    q, keys = (
+        _normal(seed, size, FP8).view(jnp.uint8) for seed, size in enumerate([(tokens, heads, 128), (rows, 128)])
+    )
+    scales, weights = rng.uniform(0.5, 1.5, rows), rng.normal(size=(tokens, heads))
+    args = (q, keys, *jax.device_put((scales.astype(np.float32), weights.astype(np.float32), lengths)), pages)
+
+    # The plan is built once a step for all layers, so it is not timed. The gather is.
+    args += (jax.jit(plan_gather, static_argnums=2)(pages, lengths, PATHS[kind]),)
+
+    @jax.jit
+    def reference(q: Array, keys: Array, scales: Array, weights: Array, _: Array, pages: Pages, __: Any) -> Array:
+        mine = replace(pages, requests=pages.requests[some]).rows(jnp.arange(entries)[None])
+        return indexer.reference.index_logits(as_values(q[some]), as_values(keys[mine]), scales[mine], weights[some])
+
+    def logits(q: Array, keys: Array, scales: Array, weights: Array, lengths: Array, pages: Pages, plan: Any) -> Array:
+        if backend == "xla":
+            return pk.index_logits(q, *gather_xla(keys, scales, plan, pages.size)[:2], weights, lengths, backend="xla")
+        return indexer.gpu.index_logits(
+            q, keys, scales, weights, lengths, pages, indexer.gpu.gather(keys, scales, plan, pages)
+        )
+
+    def select(q: Array, keys: Array, scales: Array, weights: Array, lengths: Array, pages: Pages, plan: Any) -> Array:
+        return indexer.select(q, keys, scales, weights, lengths, k, pages=pages, plan=plan, backend=backend)
+
+    def error(found: Array) -> float:
+        expected = reference(*args)
+        if kind == "select":
+            return _wrong_share(found[some], _reference_top_k(expected, lengths[some], k))
+        visible = np.arange(entries) < lengths[some, None]
+        return _relative_error(np.asarray(found[some])[:, :entries][visible], np.asarray(expected)[visible])
+
+    pairs = lengths.sum(dtype=np.float64)
+    moved = q.size + 132 * rows + 4 * (tokens * k if kind == "select" else pairs)
+    return Case(select if kind == "select" else logits, args, error, moved, fp8_flops=2 * pairs * heads * 128)
+
+
+_reference_top_k = jax.jit(partial(pk.top_k, backend="reference"), static_argnums=2)
+
+
+def top_k_case(scores: Array, lengths: np.ndarray, k: int, backend: Any) -> Case:
+    some = _sample(len(lengths))
+
+    def error(found: Array) -> float:
+        return _wrong_share(found[some], _reference_top_k(scores[some], lengths[some], k))
+
+    moved = 4 * (lengths.sum(dtype=np.float64) + len(lengths) * k)
+    return Case(partial(pk.top_k, k=k, backend=backend), (scores, jnp.asarray(lengths)), error, moved)
+
+
+def attention_case(shape: dict[str, Any], backend: Any) -> Case:
+    decode, heads, dim, k = "requests" in shape, shape["heads"], shape["dim"], shape["k"]
+    tokens, entries = (shape["requests"], shape["rows_per_request"]) if decode else (shape["queries"], shape["rows"])
+    is_v4 = dim == 512
+    layout = Fp8Rows(dim, 64, 64 if is_v4 else 128) if decode else Plain(dim, jnp.dtype(jnp.bfloat16))
+    pages = _shuffled_pages(shape, tokens, entries, PAGE_TOKENS // (4 if is_v4 else 1))
+    (rows,) = jax.jit(layout.encode)(_normal(0, (pages.table.size * pages.size, dim), jnp.bfloat16))
+    indices = np.random.default_rng(0).integers(0, entries, (tokens, k), np.int32)
+    source = Source(rows, layout, *jax.device_put((indices, np.full(tokens, k, np.int32))), pages)
+    q, sink, some = _normal(1, (tokens, heads, dim), jnp.bfloat16), _normal(2, (heads,), jnp.float32), _sample(tokens)
+
+    def function(q: Array, source: Source, sink: Array, backend: Any = backend) -> Array:
+        return attend(q, [source], scale=dim**-0.5, value_dim=512, sink=sink, backend=backend)
+
+    @jax.jit
+    def reference(q: Array, source: Source, sink: Array) -> Array:
+        pages = replace(source.pages, requests=source.pages.requests[some])
+        source = replace(source, indices=source.indices[some], lengths=source.lengths[some], pages=pages)
+        return function(q[some].astype(jnp.float32), source, sink, "reference")
+
+    def error(found: Array) -> float:
+        return _relative_error(np.asarray(found[some]), np.asarray(reference(q, source, sink)))
+
+    moved = 2 * tokens * heads * (dim + 512) + min(len(rows), tokens * k) * layout.row_bytes + 4 * indices.size
+    return Case(function, (q, source, sink), error, moved, bf16_flops=2.0 * tokens * heads * k * (dim + 512))
+
+
+def build(name: str, shape: dict[str, Any], backend: Any) -> Case:
+    kind = name.split("/")[0]
+    if kind == "attention":
+        return attention_case(shape, backend)
+    if kind == "topk":
+        lengths = _lengths(shape)
+        if "model" in shape:
+            return top_k_case(
+                forward_scores(shape["model"], shape["context"], len(lengths)), lengths, shape["k"], backend
+            )
+        scores = _normal(0, (len(lengths), shape["context"] // shape["ratio"]), jnp.float32)
+        return top_k_case(scores, lengths, shape["k"], backend)
+    return indexer_case(kind, shape, backend)

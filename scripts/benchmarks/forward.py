@@ -1,0 +1,52 @@
+"""Index scores from a forward pass: a real config's first indexer, with dummy weights, on a Zipf-distributed prompt."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dsa_jax import cache, checkpoint, models
+from dsa_jax.batch import PAGE_SIZE, Batch
+from dsa_jax.config_parser import parse_config
+from dsa_jax.layers.params import Precision
+from dsa_jax.paged_state import PagedState
+from dsa_jax.presets import PRESETS
+from dsa_jax.sharding import make_mesh
+from pallas_kernels.indexer import gpu
+
+
+class _KeepsScores(PagedState):
+    def select(self, cache: cache.Cache, q: Array, weights: Array, k: int) -> Array:
+        values, scales = cache.kind.format.encode(q)
+        visible, pages = self._visible(cache.kind), self._pages(cache.kind)
+        self.scores = gpu.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
+        return super().select(cache, q, weights, k)
+
+
+def forward_scores(name: str, context: int, chunk: int) -> Array:
+    """Those of the prompt's last chunk."""
+    layers = 3 if "V4" in name else 1
+    config = parse_config(PRESETS[name], {"num_hidden_layers": layers, "n_routed_experts": 32})
+    model, mesh, pages = models.build(config, Precision(jnp.dtype(jnp.bfloat16))), make_mesh(), context // PAGE_SIZE
+    checkpoint.randomise(model, mesh, progress=False)
+    caches = jax.tree.map(lambda x: x[0], cache.allocate(model.caches(), mesh, pages=pages + 1, slots=2))
+
+    @jax.jit
+    def step(model: models.Model, caches: cache.Caches, batch: Batch) -> tuple[cache.Caches, Array]:
+        state = _KeepsScores(batch, caches)
+        model(state)
+        return caches, state.scores
+
+    # Common tokens recur, as in text, which brings scores close together.
+    prompt, places, one = (
+        np.random.default_rng(0).zipf(1.1, context) % config.vocab_size,
+        np.arange(chunk),
+        np.ones(1, int),
+    )
+    batch = Batch(places, places, 0 * places, one, one, one, 1 + np.arange(pages)[None])
+    for start in range(0, context, chunk):
+        now = {"tokens": prompt[start + places], "positions": start + places}
+        caches, scores = step(model, caches, replace(batch, **now, starts=one * start, lengths=one * (start + chunk)))
+    return jax.device_put(scores, jax.devices()[0])

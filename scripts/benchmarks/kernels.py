@@ -1,0 +1,48 @@
+"""Times the kernel cases beside their peers."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import batched
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks import cases
+from benchmarks.timing import kernel_times
+
+RUNS = 9
+CASES = json.loads(Path(__file__).with_name("peer_times.json").read_text())
+# Measured: a large copy in bytes/s, and large bfloat16 and FP8 matmuls in FLOP/s.
+LIMITS = {"H100": (3.03e12, 790e12, 1508e12), "H200": (4.27e12, 814e12, 1554e12)}
+HEADER = f"{'case':36}{'us':>10}{'peer us':>10}{'ratio':>7}{'target':>7}{'of limit':>9}{'error':>9}"
+
+
+def run(specs: dict[str, Any], backend: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    card = next((card for card in LIMITS if card in jax.devices()[0].device_kind), None)
+
+    def prepare(name: str) -> tuple[cases.Case, Any, float]:
+        case = cases.build(name, specs[name]["shape"], backend)
+        call = partial(jax.jit(case.function), *case.args)
+        return case, call, case.error(call())
+
+    for some in batched(specs, 14):
+        with ThreadPoolExecutor(len(some)) as pool:  # Compiling takes far longer than timing.
+            prepared = list(pool.map(prepare, some))
+        for name, (case, call, error) in zip(some, prepared, strict=True):
+            kernels = kernel_times(call, RUNS)
+            result: dict[str, Any] = {"us": sum(us for _, us in kernels), "error": error, "kernels": kernels[:8]}
+            if card:
+                work = case.bytes, case.bf16_flops, case.fp8_flops
+                result["floor_us"] = 1e6 * max(amount / rate for amount, rate in zip(work, LIMITS[card], strict=True))
+                if "peer_us" in specs[name]:
+                    result |= {"peer_us": specs[name]["peer_us"][card], "target": specs[name]["must"]}
+            yield name, result
+
+
+def describe(name: str, result: dict[str, Any]) -> str:
+    us, peer, floor = result["us"], result.get("peer_us"), result.get("floor_us")
+    beside = f"{peer:10.1f}{us / peer:7.2f}{result['target']:7.2f}" if peer else " " * 24
+    return f"{name:36}{us:10.1f}{beside}{f'{floor / us:.0%}' if floor else '':>9}{result['error']:9.1e}"

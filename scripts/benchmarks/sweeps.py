@@ -1,0 +1,34 @@
+"""Kernel cases with no peer: other lengths, batch sizes and head counts, and scores from a forward pass."""
+
+from benchmarks.kernels import HEADER, describe, run
+
+__all__ = ["CASES", "HEADER", "describe", "run"]
+
+V4 = {"heads": 64, "ratio": 4, "k": 512}
+V32 = {"heads": 64, "ratio": 1, "k": 2048}
+GLM = {"heads": 32, "ratio": 1, "k": 2048}
+
+_SHAPES = {
+    # Time against context length.
+    **{
+        f"select/context/{name}-{context}k": model | {"queries": 8192, "context": 1024 * context}
+        for name, model in [("v4", V4), ("v32", V32), ("glm", GLM)]
+        for context in (16, 64, 256, 1024)
+    },
+    # Where the contiguous path starts to pay.
+    **{
+        f"{kind}/tokens/{name}-{queries}": model | {"queries": queries, "context": context}
+        for name, model, context in [("v4", V4, 2**17), ("v32", V32, 2**15)]
+        for queries in (256, 1024, 2048)
+        for kind in ("logits", "paged-logits")
+    },
+    # Sizes that no kernel was tuned on.
+    "select/odd/v4pro": V4 | {"k": 1024, "queries": 3001, "context": 77 * 1024},
+    "select/odd/glm-b11": GLM | {"requests": 11, "context": 77 * 1024},
+    "attention/odd/3001x64": {"queries": 3001, "heads": 64, "dim": 576, "k": 1500, "rows": 77 * 1024},
+    "attention/odd/4096x8": {"queries": 4096, "heads": 8, "dim": 576, "k": 2048, "rows": 32768},
+    "attention/odd/b23x16": {"requests": 23, "heads": 16, "dim": 576, "k": 2048, "rows_per_request": 8192},
+    "topk/forward/v4-128k": V4 | {"queries": 8192, "context": 2**17, "model": "DeepSeek-V4-Flash"},
+    "topk/forward/v32-32k": V32 | {"queries": 4096, "context": 2**15, "model": "DeepSeek-V3.2"},
+}
+CASES = {name: {"shape": shape} for name, shape in _SHAPES.items()}
