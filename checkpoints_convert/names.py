@@ -27,7 +27,7 @@ class Naming:
         """The one tensor that holds `weight`. Experts' matrices are then stacked."""
         pattern, layer = _split(weight)
         stacked = pattern in (GATE_UP, DOWN)
-        name = f"{self.experts}.{pattern.rpartition('.')[2]}_proj" if stacked else self.table[pattern]
+        name = f"{self.experts}.{pattern.split('.')[-2]}_proj" if stacked else self.table[pattern]
         return name.replace("*", layer)
 
     def by_expert(self, weight: str, experts: int) -> list[list[str]]:
@@ -45,7 +45,7 @@ def _split(weight: str) -> tuple[str, str]:
     return (f"layers.*.{match[2]}", match[1]) if match else (weight, "")
 
 
-GATE_UP, DOWN = "layers.*.mlp.gate_up", "layers.*.mlp.down"
+GATE_UP, DOWN = "layers.*.mlp.experts.gate_up.weight", "layers.*.mlp.experts.down.weight"
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 _MLP = _weights(gate="gate_proj", up="up_proj", down="down_proj")
 _TOP = {"embed": "model.embed_tokens.weight"} | _weights(norm="model.norm", head="lm_head")

@@ -31,11 +31,13 @@ class Weight:
     def read(self, index: tuple[slice, ...]) -> np.ndarray:
         """A copy of the block `index`, in the model's type. Only that block's tensors are touched."""
         if self.whole:
-            return np.array(self.whole.map()[index], self.spec.dtype)
+            return np.array(self.whole.map().reshape(self.spec.shape)[index], self.spec.dtype)
         shape = [len(range(size)[part]) for size, part in zip(self.spec.shape, index, strict=True)]
         block = np.empty(shape, self.spec.dtype)
         for matrix, parts in zip(block, self.experts[index[0]], strict=True):
-            matrix[...] = np.concatenate([part.map() for part in parts], dtype=block.dtype, casting="unsafe")[index[1:]]
+            matrix[...] = np.concatenate([part.map() for part in parts], dtype=block.dtype, casting="unsafe").reshape(
+                self.spec.shape[1:]
+            )[index[1:]]
         return block
 
 
@@ -70,9 +72,16 @@ def match(
         wholes = [naming.whole(weight) for naming in namings]
         by_expert = [naming.by_expert(weight, spec.shape[0]) for naming in namings]
         if not by_expert[0] or stacked or any(name in left for name in wholes):
-            weights[weight] = Weight(spec, whole=take(wholes, spec.shape, spec.dtype))
+            weights[weight] = Weight(
+                spec,
+                whole=take(
+                    wholes,
+                    spec.shape if len(spec.shape) < 4 else (spec.shape[0], 2 * spec.shape[2], spec.shape[3]),
+                    spec.dtype,
+                ),
+            )
             continue
-        shape = spec.shape[1] // len(by_expert[0][0]), spec.shape[2]
+        shape = spec.shape[-2:]
         experts = tuple(
             tuple(take(list(spellings), shape, spec.dtype) for spellings in zip(*expert, strict=True))
             for expert in zip(*by_expert, strict=True)

@@ -12,10 +12,13 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from checkpoints_convert import weights
+from checkpoints_convert.quantisation import Quantisation
 from dsa_jax import random_weights
 from dsa_jax.config import Config, MlaConfig
 from dsa_jax.config_fields import Fields
 from dsa_jax.config_parser import parse_config
+from dsa_jax.layers.linear import Float32Linear, Linear
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
 from dsa_jax.sharding import sharding
 
@@ -55,16 +58,33 @@ def load(model: Model, folder: Path, mesh: Mesh, *, progress: bool = True) -> No
         variable.set_value(array.block_until_ready())  # Or host copies would queue up behind the transfers.
 
 
+def quantise_as_published(model: Model, quantisation: Quantisation) -> None:
+    """Give an abstract model the formats that its family is published in, for random weights."""
+    for matrix in _matrices(model).values():
+        if not isinstance(matrix, Float32Linear):
+            matrix.quantise("fp8" if isinstance(matrix, Linear) else quantisation.experts, quantisation.power_of_two)
+
+
 def randomise(model: Model, mesh: Mesh, *, seed: int = 0, progress: bool = True) -> None:
     """Fill `model` with random weights, each of which depends only on `seed` and its name."""
+    quantised = {name: matrix for name, matrix in _matrices(model).items() if matrix.quantised}
     for name, variable in _with_progress(variables(model), "Making random weights", progress):
+        matrix = quantised.get(name.rpartition(".")[0])
         key, spec, place = random_weights.key(seed, name), _spec(variable), sharding(mesh, variable.axes)
         if _is_hash_table(variable):
             tokens, active = spec.shape
             array = jax.device_put(random_weights.hash_table(key, tokens, active, model.config.moe.experts), place)
+        elif matrix is not None and variable is matrix.weight:
+            array = random_weights.codes(key, spec, place)
+        elif matrix is not None:
+            array = random_weights.scales(key, spec, matrix.weight.std, place)
         else:
             array = random_weights.normal(key, spec, variable.mean, variable.std, place)
         variable.set_value(array)
+
+
+def _matrices(model: Model) -> dict[str, Matrix]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_modules(model) if isinstance(node, Matrix)}
 
 
 def _spec(variable: nnx.Variable) -> jax.ShapeDtypeStruct:

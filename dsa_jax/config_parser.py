@@ -65,6 +65,8 @@ def _common(fields: Fields) -> dict[str, Any]:
         fields.choice(key, False)
     for key in "num_nextn_predict_layers", "num_mtp_layers":
         fields.implied(key, 0)
+    if fields.get("quantization_config"):  # Both are read with the weights.
+        fields.get("expert_dtype")
     return {
         "model_type": fields.get("model_type"),
         "vocab_size": fields.integer("vocab_size"),

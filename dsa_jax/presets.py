@@ -67,6 +67,9 @@ _V4: Raw = (_COMMON | _INDEXER) | {
 }
 DEFAULTS: dict[str, Raw] = {raw["model_type"]: raw for raw in (_V3, _V32, _GLM, _V4)}
 
+_FP8: Raw = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_GLM_FP8: Raw = {"quantization_config": _FP8}
+_DEEPSEEK_FP8: Raw = {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}
 _V3_YARN: Raw = {
     "max_position_embeddings": 163840,
     "rope_scaling": {
@@ -78,15 +81,22 @@ _V3_YARN: Raw = {
     },
 }
 _GLM_5: Raw = _GLM | {"rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]}
-_V4_FLASH: Raw = _V4 | {
+_GLM_52: Raw = _GLM_5 | {
+    "max_position_embeddings": 1048576,
+    "rope_theta": 8e6,
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+}
+_V4_FLASH: Raw = (_V4 | _DEEPSEEK_FP8) | {
+    "expert_dtype": "fp4",
     "qk_rope_head_dim": 64,
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
     "compress_ratios": [0, 0] + [4, 128] * 20 + [4, 0],  # The last is the MTP block's.
 }
 
 PRESETS: dict[str, Raw] = {
-    "DeepSeek-V3.1": _V3 | _V3_YARN,
-    "DeepSeek-V3.2": _V32 | _V3_YARN,
+    "DeepSeek-V3.1": _V3 | _V3_YARN | _DEEPSEEK_FP8,
+    "DeepSeek-V3.2": _V32 | _V3_YARN | _DEEPSEEK_FP8,
     "DeepSeek-V4-Flash": _V4_FLASH,
     "DeepSeek-V4-Pro": _V4_FLASH
     | {
@@ -102,8 +112,9 @@ PRESETS: dict[str, Raw] = {
         "compress_ratios": [128, 128] + [4, 128] * 29 + [4, 0],
     },
     "GLM-5": _GLM_5,
-    "GLM-5.2": _GLM_5
-    | {"max_position_embeddings": 1048576, "rope_theta": 8e6, "index_topk_freq": 4, "index_skip_topk_offset": 3},
+    "GLM-5-FP8": _GLM_5 | _GLM_FP8,
+    "GLM-5.2": _GLM_52,
+    "GLM-5.2-FP8": _GLM_52 | _GLM_FP8,
     # One layer of each kind. The vocabulary is 256 bytes, then BOS and EOS.
     "tiny-v4": _V4
     | {

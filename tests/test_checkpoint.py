@@ -74,10 +74,10 @@ def test_other_float_types(tmp_path, dtype):
     tensors = {name: tensor.astype(np.float32).astype(dtype) for name, tensor in tensors_of("v3").items()}
     for precision in FLOAT32, BFLOAT16:
         loaded = weights_of(load_model(write(tmp_path, "v3", tensors), precision))
-        assert loaded["head.weight"].dtype == loaded["layers.1.mlp.down"].dtype == precision.dtype
+        assert loaded["head.weight"].dtype == loaded["layers.1.mlp.experts.down.weight"].dtype == precision.dtype
         np.testing.assert_array_equal(loaded["head.weight"], tensors["lm_head.weight"].astype(precision.dtype))
         down = tensors["model.layers.1.mlp.experts.5.down_proj.weight"]
-        np.testing.assert_array_equal(loaded["layers.1.mlp.down"][5], down.astype(precision.dtype))
+        np.testing.assert_array_equal(loaded["layers.1.mlp.experts.down.weight"][5], down.astype(precision.dtype))
 
 
 @pytest.mark.parametrize("index", ["present", "absent", "stale", "damaged"])
@@ -120,7 +120,10 @@ def test_each_block_of_a_weight_can_be_read_alone():
     whole = weights_of(model := load_model("v32"))
     specs = {name: variable[...] for name, variable in checkpoint.variables(model).items()}
     found = weights.match(FIXTURES / "v32", specs, model_type="deepseek_v32", layers=3, shared_indexers=set())
-    for name, index in ("layers.1.mlp.gate_up", np.s_[2:6, 8:24, :]), ("head.weight", np.s_[48:, :24]):
+    for name, index in (
+        ("layers.1.mlp.experts.gate_up.weight", np.s_[2:6, :, 8:24, :]),
+        ("head.weight", np.s_[48:, :24]),
+    ):
         np.testing.assert_array_equal(found[name].read(index), whole[name][index])
 
 
@@ -226,8 +229,8 @@ def random_model(seed=0, **overrides):
 def test_random_weights_depend_on_seed_and_name_alone():
     first, fewer, other = map(weights_of, (random_model(), random_model(num_hidden_layers=2), random_model(seed=1)))
     np.testing.assert_equal(fewer, {name: first[name] for name in fewer})
-    assert (first["layers.0.mlp.down"] != first["layers.1.mlp.down"]).mean() > 0.9
-    assert (first["layers.0.mlp.down"] != other["layers.0.mlp.down"]).mean() > 0.9
+    assert (first["layers.0.mlp.experts.down.weight"] != first["layers.1.mlp.experts.down.weight"]).mean() > 0.9
+    assert (first["layers.0.mlp.experts.down.weight"] != other["layers.0.mlp.experts.down.weight"]).mean() > 0.9
     assert (first["norm.weight"] == 1).all()
     assert first["head.weight"].astype(np.float32).std() == pytest.approx(64**-0.5, rel=0.03)
 
@@ -254,7 +257,8 @@ def test_large_random_weights_look_independent():
 
 def test_large_random_weights_need_no_scratch_copy():
     shape, key, one = (384, 6144, 7168), random_weights.key(0, "a"), np.float32(1)
-    program = random_weights.on_device.lower(key, one, one, shape, jnp.dtype("bfloat16"), sharding(make_mesh(), []))
+    arguments = key, (one, one), shape, jnp.dtype("bfloat16"), sharding(make_mesh(), [])
+    program = random_weights._on_device.lower(random_weights._normal, *arguments)
     memory = program.compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.01 * memory.output_size_in_bytes
 

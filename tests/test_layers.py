@@ -106,7 +106,7 @@ def test_float32_weights_are_not_rounded_for_bfloat16_inputs():
     linear, x = load_model("v4", BFLOAT16).layers[0].mlp_hc.mix, inputs(8, 192)
     weight = np.random.default_rng(1).normal(size=linear.weight.shape).astype(np.float32)
     linear.weight.set_value(jnp.asarray(weight))
-    assert relative_error(jax.jit(linear.float32)(x.astype(jnp.bfloat16)), x.astype(np.float64) @ weight.T) < 1e-6
+    assert relative_error(jax.jit(linear.__call__)(x.astype(jnp.bfloat16)), x.astype(np.float64) @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("family", ["v32", "v4"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from checkpoints_convert.quantisation import declared
 from checkpoints_convert.source import locate
 from dsa_jax import checkpoint, models
 from dsa_jax.config_parser import parse_config
@@ -57,7 +58,10 @@ class Engine:
         keep_programs_on_disk()
         mesh = make_mesh()
         device = mesh.devices.flat[0]
-        network = models.build(self.config, choose_precision(options, raw))
+        quantisation = declared(raw) if dummy and options.dtype == "auto" else None
+        network = models.build(self.config, choose_precision(options, raw, quantised=bool(quantisation)))
+        if quantisation:
+            checkpoint.quantise_as_published(network, quantisation)
         self.limits = memory.plan_for(network, options, device)
         if dummy:
             checkpoint.randomise(network, mesh)
@@ -107,12 +111,15 @@ class Engine:
         return ids
 
 
-def choose_precision(options: Options, raw: dict[str, Any]) -> Precision:
-    """`raw` is the content of config.json."""
+def choose_precision(options: Options, raw: dict[str, Any], quantised: bool = False) -> Precision:
+    """`raw` is the content of config.json, and `quantised` says whether any matrix will be."""
     dtype = options.dtype
     if dtype == "auto":
         stored = raw.get("dtype") or raw.get("torch_dtype")
-        dtype = "float32" if stored == "float32" and not raw.get("quantization_config") else "bfloat16"
+        dtype = "float32" if stored == "float32" and not (quantised or raw.get("quantization_config")) else "bfloat16"
     if dtype == "float32" and options.kv_cache_dtype != "auto":
         refuse("kv_cache_dtype", options.kv_cache_dtype, "'auto', since float32 rounds nothing, or dtype='bfloat16'")
-    return Precision(jnp.dtype(dtype), fp8_cache=options.kv_cache_dtype == "fp8_e4m3")
+    # The official code of these two rounds what it caches.
+    official = quantised and dtype == "bfloat16" and raw["model_type"] in ("deepseek_v32", "deepseek_v4")
+    fp8_cache = official if options.kv_cache_dtype == "auto" else options.kv_cache_dtype == "fp8_e4m3"
+    return Precision(jnp.dtype(dtype), fp8_cache)

@@ -15,6 +15,7 @@ from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.programs import LOGITS_TILE
 from dsa_jax.engine.scheduler import Limits
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models.base import Model
 from pallas_kernels.indexer import SCORE_BYTES
 
@@ -51,7 +52,9 @@ def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
     logits = 4 * model.config.vocab_size * (6 * slots + LOGITS_TILE)
     joined_ring = (slots + 1) * max((cache.slot_bytes([c]) for c in model.caches()), default=0)
     tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
-    return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + 8 * SELECTION_BYTES
+    quantised = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.quantised)
+    expanded = 4 * max((math.prod(m.shape[-2:]) for m in quantised), default=0)  # Some are expanded at use.
+    return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
 
 
 def plan_for(model: Model, options: Options, device: jax.Device) -> Limits:
@@ -91,9 +94,17 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
             f"no room is left for a cache pool in {_size(free)}, after {summary}; use a chunked_prefill_size below "
             f"{chunk} or a max_running_requests below {slots}"
         )
+    share = POOL_SHARE
+    if fraction := options.mem_fraction_static:
+        allowed = (int(fraction * free) - weights - per_request) // page - 1
+        if allowed < 1:
+            least = math.ceil(1000 * (weights + per_request + 2 * page + 1) / free) / 1000
+            refuse("mem_fraction_static", fraction, f"at least {least}, to leave a cache pool after {summary}")
+        room, share = min(room, allowed), 1
+        summary += f", at most {_size(room * page)} of pool by mem_fraction_static={fraction}"
     if options.max_total_tokens is None:
         budget = max(CPU_POOL_BYTES // page, _pages(CPU_LEAST_TOKENS), _pages(options.context_length or 0))
-        tokens = min(tokens, max(1, int(room * POOL_SHARE)) * PAGE_SIZE, budget * PAGE_SIZE if on_cpu else 2**30)
+        tokens = min(tokens, max(1, int(room * share)) * PAGE_SIZE, budget * PAGE_SIZE if on_cpu else 2**30)
     elif _pages(tokens) > room:
         advice = f"at most {room * PAGE_SIZE}, which is what fits in {_size(free)} after {summary}"
         refuse("max_total_tokens", options.max_total_tokens, advice)

@@ -39,10 +39,10 @@ class CompressedAttention(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
         config, dim = self.config, self.config.head_dim
-        q_latent = self.q_norm(self.q_down(x))
-        q = self.q_up(q_latent).reshape(len(x), -1, dim)
+        q_latent = self.q_norm(self.q_down(x, state.backend))
+        q = self.q_up(q_latent, state.backend).reshape(len(x), -1, dim)
         q = rotate((q * inverse_rms(q, config.eps)).astype(x.dtype), state.positions, self.rope)
-        kv = rotate(self.kv_norm(self.kv(x)), state.positions, self.rope)
+        kv = rotate(self.kv_norm(self.kv(x, state.backend)), state.positions, self.rope)
 
         if self.ratio:
             self.compressor(x, state)
@@ -60,7 +60,7 @@ class CompressedAttention(nnx.Module):
         # Values are the rotated keys, so turning back by the query's position leaves only relative positions.
         mixed = rotate(mixed, -state.positions, self.rope)
 
-        weight = self.out_down.weight[...]
+        weight = self.out_down.expanded(x.dtype)  # The official code does not round its input.
         by_group = weight.reshape(-1, config.output_rank, weight.shape[1])
         low_rank = contract("tgi,goi->tgo", mixed.reshape(len(x), len(by_group), -1), by_group, x.dtype)
-        return self.out_up(low_rank.reshape(len(x), -1))
+        return self.out_up(low_rank.reshape(len(x), -1), state.backend)

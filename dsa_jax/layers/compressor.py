@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.cache import Cache, Paged, Ring
 from dsa_jax.config import V4Config
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
 from dsa_jax.layers.rope import rotate
@@ -20,8 +20,8 @@ class Compressor(nnx.Module):
         ratio, dim = entries.ratio, entries.format.dim
         self.overlap = ratio == 4  # A C4 entry also pools the group before its own.
         spans = 2 if self.overlap else 1
-        self.kv = Linear(config.hidden_size, spans * dim, precision.dtype)
-        self.gate = Linear(config.hidden_size, spans * dim, precision.dtype)
+        self.kv = Float32Linear(config.hidden_size, spans * dim, precision.dtype)
+        self.gate = Float32Linear(config.hidden_size, spans * dim, precision.dtype)
         self.position_bias = param((ratio, spans * dim), jnp.float32, std=0.5)
         self.norm = RmsNorm(dim, config.eps)
         self.rope = config.compress_rope
@@ -31,8 +31,8 @@ class Compressor(nnx.Module):
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> None:
         """Store an entry for every group that this step completes."""
         ratio, dim = self.entries.kind.ratio, self.entries.kind.format.dim
-        gate = self.gate.float32(x) + self.position_bias[...][state.positions % ratio]
-        groups = state.group(self.pending, jnp.concatenate([self.kv.float32(x), gate], axis=-1), ratio)
+        gate = self.gate(x) + self.position_bias[...][state.positions % ratio]
+        groups = state.group(self.pending, jnp.concatenate([self.kv(x), gate], axis=-1), ratio)
         kv, gate = jnp.split(groups.rows, 2, axis=-1)
         position = groups.last_position + 1 - ratio
         if self.overlap:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from dsa_jax.config import V4Config
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.norm import inverse_rms
 from dsa_jax.layers.params import param
 from pallas_kernels.dispatch import Backend
@@ -23,13 +23,13 @@ class StreamMixer(nnx.Module):
 
     def __init__(self, config: V4Config, sizes: tuple[int, ...]) -> None:
         self.config, self.sizes = config, sizes
-        self.mix = Linear(config.streams * config.hidden_size, sum(sizes), jnp.float32)
+        self.mix = Float32Linear(config.streams * config.hidden_size, sum(sizes), jnp.float32)
         self.base = param((sum(sizes),), jnp.float32, std=0.5)
         self.scale = param((len(sizes),), jnp.float32, mean=0.5)
 
     def _logits(self, streams: Streams) -> list[Array]:
         flat = streams.reshape(len(streams), -1)
-        parts = lax.split(self.mix.float32(flat) * inverse_rms(flat, self.config.eps), self.sizes, axis=1)
+        parts = lax.split(self.mix(flat) * inverse_rms(flat, self.config.eps), self.sizes, axis=1)
         bases = lax.split(self.base[...], self.sizes)
         return [part * scale + base for part, scale, base in zip(parts, self.scale[...], bases, strict=True)]
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.cache import Cache, Paged
 from dsa_jax.config import IndexerConfig, V4Config
 from dsa_jax.layers.compressor import Compressor
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Float32Linear, Linear
 from dsa_jax.layers.norm import LayerNorm
 from dsa_jax.layers.params import Precision
 from dsa_jax.layers.rope import rotate
@@ -19,13 +19,13 @@ class Indexer(nnx.Module):
     def __init__(self, config: IndexerConfig, hidden: int, q_rank: int, precision: Precision) -> None:
         self.config = config
         self.q = Linear(q_rank, config.heads * config.dim, precision.dtype)
-        self.head_weights = Linear(hidden, config.heads, precision.dtype)
+        self.head_weights = Float32Linear(hidden, config.heads, precision.dtype)
 
     def _select(self, x: Array, q_latent: Array, keys: Cache[Paged], state: State, *, rope_first: bool) -> Array:
         config = self.config
-        q = self.q(q_latent).reshape(len(x), config.heads, config.dim)
+        q = self.q(q_latent, state.backend).reshape(len(x), config.heads, config.dim)
         q = rotate(q, state.positions, config.rope, first=rope_first)
-        weights = self.head_weights.float32(x) * (config.heads * config.dim) ** -0.5
+        weights = self.head_weights(x) * (config.heads * config.dim) ** -0.5
         return state.select(keys, q, weights, config.top_k)
 
 
@@ -41,7 +41,8 @@ class TokenIndexer(Indexer):
     def __call__(
         self, x: Float[Array, "tokens hidden"], q_latent: Float[Array, "tokens q_rank"], state: State
     ) -> Int[Array, "tokens k"]:
-        state.store(self.keys, rotate(self.k_norm(self.k(x)), state.positions, self.config.rope, first=True))
+        k = self.k_norm(self.k(x, state.backend))
+        state.store(self.keys, rotate(k, state.positions, self.config.rope, first=True))
         return self._select(x, q_latent, self.keys, state, rope_first=True)
 
 

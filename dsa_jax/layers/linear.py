@@ -1,26 +1,39 @@
-"""Matrix products. Weights are [out, in], as checkpoints have them."""
+"""Products with one matrix."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dsa_jax.layers.params import param
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.sharding import Axes
 from pallas_kernels.arrays import contract
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.formats import Quantised
+from pallas_kernels.matmul import matmul
 
 
-class Linear(nnx.Module):
+class Linear(Matrix):
     def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, axes: Axes = ()) -> None:
-        self.weight = param((outputs, inputs), dtype, axes, std=inputs**-0.5)
+        super().__init__((outputs, inputs), dtype, axes)
+
+    def __call__(self, x: Float[Array, "tokens inputs"], backend: Backend) -> Float[Array, "tokens outputs"]:
+        weight = self.stored()
+        if isinstance(weight, Quantised):
+            return matmul(self.operand(x), weight, backend=backend)
+        return contract("ti,oi->to", x, weight, x.dtype)
+
+
+class Float32Linear(Matrix):
+    """A product that is neither given rounded inputs nor rounded itself. No published model quantises these."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, axes: Axes = ()) -> None:
+        super().__init__((outputs, inputs), dtype, axes)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        return contract("ti,oi->to", x, self.weight[...], x.dtype)
-
-    def float32(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        """The product before it is rounded to `x`'s type."""
-        weight = self.weight[...]
+        weight = self.stored()
+        if isinstance(weight, Quantised):
+            return matmul(x.astype(jnp.float32), weight, backend="xla")  # The kernels take no float32.
         if weight.dtype == x.dtype:
             return contract("ti,oi->to", x, weight)
         # Three bfloat16 terms add up to a float32 weight exactly, and keep the product on the tensor cores.

@@ -33,16 +33,16 @@ class Mla(nnx.Module):
             self.indexer = TokenIndexer(f"{name}.indexer", config.indexer, hidden, q_rank, precision)
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        config = self.config
-        latent, k_rope = jnp.split(self.kv_down(x), [config.kv_rank], axis=-1)
+        config, backend = self.config, state.backend
+        latent, k_rope = jnp.split(self.kv_down(x, backend), [config.kv_rank], axis=-1)
         k_rope = rotate(k_rope, state.positions, config.rope)
         state.store(self.latents, jnp.concatenate([self.kv_norm(latent), k_rope], axis=-1))
 
-        q_latent = self.q_norm(self.q_down(x)) if config.q_rank else x
-        q = self.q_up(q_latent).reshape(len(x), -1, config.nope_dim + config.rope.dim)
+        q_latent = self.q_norm(self.q_down(x, backend)) if config.q_rank else x
+        q = self.q_up(q_latent, backend).reshape(len(x), -1, config.nope_dim + config.rope.dim)
         q_nope, q_rope = jnp.split(q, [config.nope_dim], axis=-1)
         # Keys and values are never expanded: their projections move onto the query and the output.
-        kv_up = self.kv_up.weight[...].reshape(q.shape[1], -1, config.kv_rank)
+        kv_up = self.kv_up.expanded(x.dtype).reshape(q.shape[1], -1, config.kv_rank)
         k_up, v_up = jnp.split(kv_up, [config.nope_dim], axis=1)
         q_absorbed = contract("thn,hnc->thc", q_nope, k_up, x.dtype)
         q = jnp.concatenate([q_absorbed, rotate(q_rope, state.positions, config.rope)], axis=-1)
@@ -58,4 +58,4 @@ class Mla(nnx.Module):
             scale=config.softmax_scale,
             value_dim=config.kv_rank,
         )
-        return self.out(contract("thc,hvc->thv", mixed, v_up, x.dtype).reshape(len(x), -1))
+        return self.out(contract("thc,hvc->thv", mixed, v_up, x.dtype).reshape(len(x), -1), backend)

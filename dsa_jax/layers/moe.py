@@ -8,9 +8,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.config import Config, MoeConfig
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Float32Linear, Linear
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.params import param
 from dsa_jax.state import State
+from pallas_kernels.dispatch import Backend
 from pallas_kernels.grouped_matmul import grouped_matmul
 
 
@@ -28,7 +30,7 @@ class Mlp(nnx.Module):
         self.limit = limit
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        return self.down(swiglu(self.gate(x), self.up(x), self.limit))
+        return self.down(swiglu(self.gate(x, state.backend), self.up(x, state.backend), self.limit), state.backend)
 
 
 class Router(nnx.Module):
@@ -36,7 +38,7 @@ class Router(nnx.Module):
 
     def __init__(self, config: Config, hashed: bool) -> None:
         self.config, self.hashed = config.moe, hashed
-        self.score = Linear(config.hidden_size, config.moe.experts, jnp.float32)
+        self.score = Float32Linear(config.hidden_size, config.moe.experts, jnp.float32)
         if hashed:
             self.table = nnx.Variable(jax.ShapeDtypeStruct((config.vocab_size, config.moe.active), jnp.int32), axes=())
         else:
@@ -46,7 +48,7 @@ class Router(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], tokens: Int[Array, " tokens"]
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
-        config, logits = self.config, self.score.float32(x)
+        config, logits = self.config, self.score(x)
         scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jnp.sqrt(jax.nn.softplus(logits))
         chosen = self.table[...][tokens] if self.hashed else _choose(scores + self.bias[...], config)
         weights = jnp.take_along_axis(scores, chosen, axis=1)
@@ -64,13 +66,33 @@ def _choose(scores: Float[Array, "tokens experts"], config: MoeConfig) -> Int[Ar
     return lax.top_k(scores, config.active)[1]
 
 
+class Experts(nnx.Module):
+    def __init__(self, config: MoeConfig, hidden: int, dtype: DTypeLike) -> None:
+        # Gate and up have an axis of their own, so that no block of scales spans both, whatever the width.
+        self.gate_up = Matrix((config.experts, 2, config.width, hidden), dtype, ["experts"])
+        self.down = Matrix((config.experts, hidden, config.width), dtype, ["experts"])
+        self.limit = config.swiglu_limit
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        tokens: Int[Array, " rows"],
+        sizes: Int[Array, " experts"],
+        backend: Backend,
+    ) -> Float[Array, "rows hidden"]:
+        """Each expert takes the next `sizes[expert]` of `tokens`."""
+        gate_up = grouped_matmul(self.gate_up.operand(x)[tokens], self.gate_up.stored(), sizes, backend=backend)
+        gate, up = jnp.split(gate_up, 2, axis=-1)
+        inner = self.down.operand(swiglu(gate, up, self.limit))
+        return grouped_matmul(inner, self.down.stored(), sizes, backend=backend)
+
+
 class Moe(nnx.Module):
     def __init__(self, config: Config, dtype: DTypeLike, hashed: bool = False) -> None:
         moe, hidden = config.moe, config.hidden_size
         self.config = moe
         self.router = Router(config, hashed)
-        self.gate_up = param((moe.experts, 2 * moe.width, hidden), dtype, ["experts"], std=hidden**-0.5)
-        self.down = param((moe.experts, hidden, moe.width), dtype, ["experts"], std=moe.width**-0.5)
+        self.experts = Experts(moe, hidden, dtype)
         self.shared = Mlp(hidden, moe.shared_width, dtype, moe.swiglu_limit)
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
@@ -80,10 +102,7 @@ class Moe(nnx.Module):
         experts = jnp.where(state.real[:, None], chosen, config.experts).ravel()
         order = jnp.argsort(experts)
         sizes = jnp.bincount(experts, length=config.experts)
-
-        gate_up = grouped_matmul(x[order // config.active], self.gate_up[...], sizes, backend=state.backend)
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        out = grouped_matmul(swiglu(gate, up, config.swiglu_limit), self.down[...], sizes, backend=state.backend)
+        out = self.experts(x, order // config.active, sizes, state.backend)
 
         place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         routed = (out[place.reshape(chosen.shape)] * weights[..., None]).sum(1)

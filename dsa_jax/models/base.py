@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.cache import Cache
 from dsa_jax.config import Config
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
 from dsa_jax.state import State
@@ -18,14 +18,14 @@ class Model(nnx.Module):
         self.config, self.precision = config, precision
         self.embed = param((config.vocab_size, config.hidden_size), precision.dtype, ["vocab"], std=1.0)
         self.norm = RmsNorm(config.hidden_size, config.eps)
-        self.head = Linear(config.hidden_size, config.vocab_size, precision.dtype, ["vocab"])
+        self.head = Float32Linear(config.hidden_size, config.vocab_size, precision.dtype, ["vocab"])
 
     @abstractmethod
     def __call__(self, state: State) -> Float[Array, "tokens ... hidden"]:
         """The residual stream after the last layer. The head is apart, since most tokens need no logits."""
 
     def logits(self, hidden: Float[Array, "tokens ... hidden"]) -> Float[Array, "tokens vocab"]:
-        return self.head.float32(self.norm(hidden))
+        return self.head(self.norm(hidden))
 
     def caches(self) -> list[Cache]:
         """Every cache that a layer declares."""
