@@ -60,14 +60,14 @@ def map_tiles(function: Callable[[Any], Array], per_token: Any, most: int) -> Ar
     return lax.fori_loop(0, tiles, fill, jnp.zeros((tokens, *one.shape[1:]), one.dtype))
 
 
-def check_shapes(op: str, **arrays: tuple[Array | None, str]) -> None:
+def check_shapes(op: str, **arrays: tuple[Any, str]) -> None:
     """Check each array against its axis names, as in `q=(q, "tokens heads dim")`."""
     sizes: dict[str, int] = {}
     for name, (array, axes) in arrays.items():
         if array is None:
             continue
         names = axes.split()
-        if array.ndim != len(names):
+        if len(array.shape) != len(names):
             raise ValueError(f"{op}: {name} must be [{', '.join(names)}], not {list(array.shape)}")
         for axis, size in zip(names, array.shape, strict=True):
             if size == 0:

@@ -61,3 +61,8 @@ def choose(op: str, backend: Backend, shape_obstacle: str | None) -> Backend:
     if choices is not None and choice not in choices:
         choices.append(choice)
     return choice.backend
+
+
+def refuse_to_interpret(op: str, interpret: bool) -> None:
+    if interpret:
+        raise NotImplementedError(f"the GPU kernel of {op} has inline PTX, which Pallas cannot interpret; use 'xla'")

@@ -1,17 +1,21 @@
-"""Cache row layouts. A format stores rows as a tuple of arrays, each with rows first."""
+"""FP8 and FP4: quantised matrices, rounded activations, and the layouts of cache rows."""
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.arrays import contract, pad_to, round_up
 
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
+BLOCK = 128  # FP8 matrices have a scale for each BLOCK x BLOCK, and activations for each BLOCK channels.
+FP4_BLOCK = 32
 
-type Stored = tuple[Array, ...]
+type Stored = tuple[Array, ...]  # A cache's arrays, each with rows first.
 
 
 def take(stored: Stored, rows: Array) -> Stored:
@@ -24,12 +28,86 @@ def put(stored: Stored, rows: Array, new: Stored) -> Stored:
     return tuple(part.at[rows].set(update, unique_indices=True) for part, update in zip(stored, new, strict=True))
 
 
-def quantise(x: Array) -> tuple[Array, Array]:
-    """E4M3 values, and a power-of-two scale for each vector, rounded up as DeepSeek's own code does."""
+def quantise(x: Array, power_of_two: bool = True) -> tuple[Array, Array]:
+    """E4M3 values, and a scale for each vector. DeepSeek's own code rounds scales up to a power of two."""
     x = x.astype(jnp.float32)
-    least = jnp.maximum(jnp.abs(x).max(-1), 1e-4) / FP8_MAX
-    scales = ((least.view(jnp.uint32) + 0x7FFFFF) & 0x7F800000).view(jnp.float32)
+    scales = jnp.maximum(jnp.abs(x).max(-1), 1e-4) / FP8_MAX
+    if power_of_two:
+        scales = ((scales.view(jnp.uint32) + 0x7FFFFF) & 0x7F800000).view(jnp.float32)
     return (x / scales[..., None]).astype(FP8), scales
+
+
+def from_e8m0(exponents: Array) -> Array:
+    """Byte b is 2^(b - 127). Byte 0 gives zero, as XLA would make of that subnormal."""
+    return lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantised:
+    """Matrices [..., outputs, inputs], as checkpoints store them.
+
+    FP8: E4M3 values, times a float32 scale for each block of 128 x 128. The last blocks may be short.
+    FP4: bytes of two E2M1 values, low half first, times an E8M0 byte for each 32 inputs.
+    """
+
+    values: Array
+    scales: Array
+
+    @property
+    def fp4(self) -> bool:
+        return self.values.dtype == jnp.uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.values.shape[:-1], self.values.shape[-1] * (2 if self.fp4 else 1)
+
+    def __getitem__(self, index: Array | int) -> "Quantised":
+        return Quantised(self.values[index], self.scales[index])
+
+    def expand(self, dtype: DTypeLike) -> Array:
+        if self.fp4:
+            codes = jnp.stack([self.values & 15, self.values >> 4], axis=-1).reshape(self.shape)
+            # The same bits, at the low end of an E4M3's exponent, are the value times 2^-6.
+            values = (((codes & 8) << 4) | ((codes & 7) << 2)).view(FP8).astype(jnp.float32) * 64
+            scales = jnp.repeat(from_e8m0(self.scales), FP4_BLOCK, -1)
+        else:
+            values = self.values.astype(jnp.float32)
+            scales = jnp.repeat(jnp.repeat(self.scales, BLOCK, -1), BLOCK, -2)[..., : self.shape[-2], :]
+        return (values * scales[..., : self.shape[-1]]).astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rounded:
+    """Activations [rows, inputs] in E4M3. Scales are [blocks of 128 inputs, rows], the order that kernels read."""
+
+    values: Array
+    scales: Array
+
+    @staticmethod
+    def of(x: Array, power_of_two: bool) -> "Rounded":
+        rows, inputs = x.shape
+        values, scales = quantise(pad_to(x, round_up(inputs, BLOCK), 1).reshape(rows, -1, BLOCK), power_of_two)
+        return Rounded(values.reshape(rows, -1)[:, :inputs], scales.T)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __getitem__(self, rows: Array) -> "Rounded":
+        return Rounded(self.values[rows], self.scales[:, rows])
+
+    def expand(self, dtype: DTypeLike) -> Array:
+        return (self.values.astype(jnp.float32) * jnp.repeat(self.scales.T, BLOCK, 1)[:, : self.shape[1]]).astype(dtype)
+
+
+def expand(x: Array | Quantised | Rounded, dtype: DTypeLike) -> Array:
+    return x.expand(dtype) if isinstance(x, Quantised | Rounded) else x.astype(dtype)
+
+
+def product_dtype(x: Array | Rounded) -> np.dtype:
+    return jnp.dtype(jnp.bfloat16 if isinstance(x, Rounded) else x.dtype)
 
 
 def hadamard(x: Array) -> Array:
@@ -137,6 +215,6 @@ class Fp8Rows(Format):
 
     def decode(self, stored: Stored) -> Array:
         values, rope, exponents = jnp.split(stored[0], [self.fp8_dim, self.scales_offset], axis=-1)
-        scales = lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
+        scales = from_e8m0(exponents)
         head = values.view(FP8).astype(jnp.float32) * jnp.repeat(scales, self.block, -1)[..., : self.fp8_dim]
         return jnp.concatenate([head.astype(jnp.bfloat16), rope.view(jnp.bfloat16)], axis=-1)

@@ -1,5 +1,6 @@
 """The bfloat16 grouped matmul on Hopper. A block computes one tile of one group; its last warpgroup only copies."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -11,19 +12,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.grouped_matmul.tiles import Tiles, cut
+from pallas_kernels.formats import Rounded
 from pallas_kernels.simt import Ref
+from pallas_kernels.tiles import ALIGN, Tiles, cut
 
 ROWS = 64  # For each warpgroup.
 DEPTH = 64
 STAGES = 4
-ALIGN = 8  # A swizzled copy starts on a multiple of 8 rows.
 
 
-def obstacle(x: Array, weights: Array) -> str | None:
-    _, outputs, inputs = weights.shape
-    if x.dtype != jnp.bfloat16 or weights.dtype != jnp.bfloat16:
-        return f"rows and weights are {x.dtype} and {weights.dtype}, not bfloat16"
+def obstacle(x: Array | Rounded, weights: Array) -> str | None:
+    outputs, inputs = math.prod(weights.shape[1:-1]), weights.shape[-1]
+    if isinstance(x, Rounded) or x.dtype != jnp.bfloat16 or weights.dtype != jnp.bfloat16:
+        return "rows and weights are not both bfloat16"
     if outputs % 128 or inputs % DEPTH:
         return f"matrices of {outputs} x {inputs} are not a multiple of 128 x {DEPTH}"
     return None
@@ -41,6 +42,7 @@ def _shape(rows: int, groups: int, outputs: int) -> _Shape:
 
 @partial(jax.jit, static_argnames="interpret")
 def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
+    weights = weights.reshape(len(weights), -1, x.shape[1])
     rows, (groups, outputs, inputs) = len(x), weights.shape
     warpgroups, columns = _shape(rows, groups, outputs)
     tile_rows, column_tiles, steps, slab = warpgroups * ROWS, outputs // columns, inputs // DEPTH, columns // 2

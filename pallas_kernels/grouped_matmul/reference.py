@@ -1,12 +1,14 @@
 """The definition of the grouped matmul."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import Array
+
+from pallas_kernels.formats import Quantised, Rounded, expand, product_dtype
 
 
-def grouped_matmul(
-    x: Float[Array, "rows inputs"], weights: Float[Array, "groups outputs inputs"], sizes: Int[Array, " groups"]
-) -> Float[Array, "rows outputs"]:
-    group = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
-    every = jnp.einsum("ri,goi->rgo", x.astype(jnp.float32), weights.astype(jnp.float32), precision="highest")
-    return every[jnp.arange(len(x)), group].astype(x.dtype)
+def grouped_matmul(x: Array | Rounded, weights: Array | Quantised, sizes: Array) -> Array:
+    rows, inputs = x.shape
+    group = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=rows)
+    matrices = expand(weights, jnp.float32).reshape(len(sizes), -1, inputs)
+    every = jnp.einsum("ri,goi->rgo", expand(x, jnp.float32), matrices, precision="highest")
+    return every[jnp.arange(rows), group].astype(product_dtype(x))

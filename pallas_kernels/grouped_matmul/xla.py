@@ -1,28 +1,31 @@
 """The grouped matmul as a loop over tiles, which reads only the weights of groups that have rows."""
 
+import math
+
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jax import Array, lax
 
 from pallas_kernels.arrays import contract, round_up
-from pallas_kernels.grouped_matmul.tiles import cut
+from pallas_kernels.formats import Quantised, Rounded, expand, product_dtype
+from pallas_kernels.tiles import cut
 
 
 @jax.jit
-def grouped_matmul(
-    x: Float[Array, "rows inputs"], weights: Float[Array, "groups outputs inputs"], sizes: Int[Array, " groups"]
-) -> Float[Array, "rows outputs"]:
-    rows = len(x)
+def grouped_matmul(x: Array | Rounded, weights: Array | Quantised, sizes: Array) -> Array:
+    rows, dtype = x.shape[0], product_dtype(x)
+    x = expand(x, dtype)
     tile = min(round_up(-(-rows // len(sizes)), 16), 512, rows)
     tiles = cut(sizes, rows, tile)
 
     def multiply(i: Array, out: Array) -> Array:
         # A tile runs on into later groups, whose own tiles then overwrite those rows.
         start = jnp.minimum(tiles.starts[i], rows - tile)
-        product = contract("ri,oi->ro", lax.dynamic_slice_in_dim(x, start, tile), weights[tiles.groups[i]])
+        matrix = expand(weights[tiles.groups[i]], dtype).reshape(-1, x.shape[1])
+        product = contract("ri,oi->ro", lax.dynamic_slice_in_dim(x, start, tile), matrix, dtype)
         earlier = start + jnp.arange(tile)[:, None] < tiles.starts[i]
-        product = jnp.where(earlier, lax.dynamic_slice_in_dim(out, start, tile), product.astype(x.dtype))
+        product = jnp.where(earlier, lax.dynamic_slice_in_dim(out, start, tile), product)
         return lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
-    return lax.fori_loop(0, (tiles.counts > 0).sum(), multiply, jnp.zeros((rows, weights.shape[1]), x.dtype))
+    out = jnp.zeros((rows, math.prod(weights.shape[1:-1])), dtype)
+    return lax.fori_loop(0, (tiles.counts > 0).sum(), multiply, out)

@@ -1,7 +1,8 @@
 """Sparse attention on Hopper. Each block works through items: up to 64 heads of one token, over some of its rows.
 
-Four warpgroups share an item. One gathers 64 rows a step into two buffers. One scores them and takes the softmax.
-Meanwhile two mix the previous step's values, half each, since one warpgroup's registers cannot hold the whole output.
+Three warpgroups share an item. One gathers 64 rows a step into two buffers. One scores them, takes the online softmax
+and mixes the first half of the values. The last mixes the second half, since one warpgroup's registers cannot hold
+the whole output.
 """
 
 import math
@@ -35,8 +36,8 @@ def obstacle(q: Array, sources: Sequence[Source], value_dim: int) -> str | None:
         return f"queries are {q.dtype}, not bfloat16"
     if heads % (8 if heads < HEADS else HEADS):
         return f"{heads} heads are neither a multiple of {HEADS} nor a smaller multiple of 8"
-    if dim % 64 or dim > 576 or value_dim % 256:
-        return f"rows of {dim} with values of {value_dim} are not multiples of 64 and 256, up to 576"
+    if dim % 64 or dim > 576 or value_dim % 128:
+        return f"rows of {dim} with values of {value_dim} are not multiples of 64 and 128, up to 576"
     for source in sources:
         match source.format:
             case Plain(dtype=dtype) if dtype == jnp.bfloat16:
@@ -156,6 +157,26 @@ class _Block:
         target = self.smem.q.at[pl.ds(0, self.heads)]
         plgpu.copy_gmem_to_smem(self.q.at[item.token, item.heads], target, self.smem.q_ready)
 
+    def mix(self, out: Array, half: int, buffer: Array, last: Array) -> Array:
+        probs, values = self.smem.probs, self.smem.rows.at[buffer, :, pl.ds(half * self.half, self.half)]
+        if self.interpret:  # The interpreter's accumulators can only start from zero.
+            out += _product(probs, values)
+        else:
+            out = pl.run_state(lambda acc: plgpu.wgmma(acc, probs, values))(plgpu.ACC.init(out))
+        pl.when(~last)(lambda: plgpu.barrier_arrive(self.smem.rows_free.at[buffer]))
+        return out
+
+    def write(self, out: Array, half: int, item: _Item, done: Array) -> None:
+        buffer, columns = (done + item.steps - 1) & 1, pl.ds(half * self.half, self.half)
+        self.sync()
+        self.smem.rows[buffer, :, columns] = out.astype(self.out.dtype)
+        plgpu.commit_smem()
+        for head in range(0, self.heads, 8):  # Only 8 rows of half a tile are contiguous.
+            target = self.out.at[item.split, item.token, pl.ds(item.heads.start + head, 8), columns]
+            plgpu.copy_smem_to_gmem(self.smem.rows.at[buffer, pl.ds(head, 8), columns], target)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.barrier_arrive(self.smem.rows_free.at[buffer])
+
     def hand_over(self, factor: Array, probs: Array | None = None) -> None:
         plgpu.barrier_wait(self.smem.probs_free)
         self.smem.factor[...] = factor
@@ -168,14 +189,14 @@ class _Block:
         smem = self.smem
 
         def work(index: Array, item: _Item, done: Array) -> None:
-            def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                peak, total = carry
-                buffer = (done + i) & 1
+            def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                out, peak, total = carry
+                buffer, last = (done + i) & 1, i == item.steps - 1
                 plgpu.barrier_wait(smem.rows_ready.at[buffer])
                 rows = smem.rows.at[buffer]
                 scores = _product(smem.q, rows.transpose((1, 0))) if self.interpret else simt.product(smem.q, rows)
 
-                @pl.when((i == item.steps - 1) & (index + self.blocks < self.items))
+                @pl.when(last & (index + self.blocks < self.items))
                 def _() -> None:
                     self.sync()
                     self.fetch_q(index + self.blocks)
@@ -185,24 +206,26 @@ class _Block:
                 new_peak = jnp.maximum(peak, scores.max(1))
                 decay, probs = jnp.exp2(peak - new_peak), jnp.exp2(scores - _by_head(new_peak, scores))
                 self.hand_over(decay, probs.astype(self.q.dtype))
-                return new_peak, total * decay + probs.sum(1)
+                total = total * decay + probs.sum(1)
+                return self.mix(out * _by_head(decay, out), 0, buffer, last), new_peak, total
 
             # The sink is a first key, with no value.
-            heads = pl.ds(item.heads.start, HEADS)
-            sink = plgpu.load(self.sink.at[heads], layout=PER_HEAD, optimized=False)
+            sink = plgpu.load(self.sink.at[pl.ds(item.heads.start, HEADS)], layout=PER_HEAD, optimized=False)
             peak = jnp.maximum(sink * LOG2_E + jnp.where(item.split == 0, 0.0, -jnp.inf), -1e30)
             plgpu.barrier_wait(smem.q_ready)
-            peak, total = lax.fori_loop(0, item.steps, step, (peak, _full((HEADS,), 1, PER_HEAD)))
+            start = _full((HEADS, self.half), 0, TILE), peak, _full((HEADS,), 1, PER_HEAD)
+            out, peak, total = lax.fori_loop(0, item.steps, step, start)
             self.hand_over(1 / total)
             if self.log_totals is not None:
-                self.log_totals[item.split, item.token, heads] = peak / LOG2_E + jnp.log(total)
+                self.log_totals[item.split, item.token, pl.ds(item.heads.start, HEADS)] = peak / LOG2_E + jnp.log(total)
+            self.write(out * _by_head(1 / total, out), 0, item, done)
 
         self.fetch_q(lax.axis_index("block"))
         self.each_item(work)
         plgpu.barrier_wait(smem.probs_free)
 
-    def mix(self) -> None:
-        smem, columns = self.smem, pl.ds(lax.axis_index("warpgroup") * self.half, self.half)
+    def follow(self) -> None:
+        smem = self.smem
 
         def rescale(out: Array) -> Array:
             plgpu.barrier_wait(smem.probs_ready)
@@ -212,42 +235,30 @@ class _Block:
             def step(i: Array, out: Array) -> Array:
                 buffer = (done + i) & 1
                 plgpu.barrier_wait(smem.rows_ready.at[buffer])
-                out, values = rescale(out), smem.rows.at[buffer, :, columns]
-                if self.interpret:  # The interpreter's accumulators can only start from zero.
-                    out += _product(smem.probs, values)
-                else:
-                    out = pl.run_state(partial(_accumulate, smem.probs, values))(plgpu.ACC.init(out))
-                pl.when(i < item.steps - 1)(lambda: plgpu.barrier_arrive(smem.rows_free.at[buffer]))
+                out = self.mix(rescale(out), 1, buffer, i == item.steps - 1)
                 plgpu.barrier_arrive(smem.probs_free)
                 return out
 
             out = rescale(lax.fori_loop(0, item.steps, step, _full((HEADS, self.half), 0, TILE)))
             plgpu.barrier_arrive(smem.probs_free)
-            buffer = (done + item.steps - 1) & 1
-            self.sync()
-            smem.rows[buffer, :, columns] = out.astype(self.out.dtype)
-            plgpu.commit_smem()
-            for head in range(0, self.heads, 8):  # Only 8 rows of half a tile are contiguous.
-                target = self.out.at[item.split, item.token, pl.ds(item.heads.start + head, 8), columns]
-                plgpu.copy_smem_to_gmem(smem.rows.at[buffer, pl.ds(head, 8), columns], target)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            plgpu.barrier_arrive(smem.rows_free.at[buffer])
+            self.write(out, 1, item, done)
 
-        for barrier in smem.probs_free, smem.rows_free.at[0], smem.rows_free.at[1]:
-            plgpu.barrier_arrive(barrier)
+        plgpu.barrier_arrive(smem.probs_free)
         self.each_item(work)
 
     def run(self) -> None:
-        def role(mine: Array, work: Callable[[], None], registers: int) -> None:
-            @pl.when(mine)
+        def role(warpgroup: int, work: Callable[[], None], registers: int) -> None:
+            @pl.when(lax.axis_index("warpgroup") == warpgroup)
             def _() -> None:
-                plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
+                plgpu.set_max_registers(registers, action="increase" if registers > 168 else "decrease")
+                if work != self.gather:
+                    for buffer in range(2):
+                        plgpu.barrier_arrive(self.smem.rows_free.at[buffer])
                 work()
 
-        warpgroup, unpacks = lax.axis_index("warpgroup"), any(isinstance(s.format, Fp8Rows) for s in self.sources)
-        role(warpgroup < 2, self.mix, 160 if unpacks else 176)
-        role(warpgroup == 2, self.score, 72 if unpacks else 88)
-        role(warpgroup == 3, self.gather, 120 if unpacks else 72)
+        role(0, self.score, 208)
+        role(1, self.follow, 168)
+        role(2, self.gather, 128)
 
 
 def _product(a: Ref, b: Ref) -> Array:
@@ -256,13 +267,6 @@ def _product(a: Ref, b: Ref) -> Array:
         return acc[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
-
-
-def _accumulate(a: Ref, b: Ref, acc: Ref) -> None:
-    # In halves, since one instruction cannot name more registers than a thread has at launch.
-    half = b.shape[1] // 2
-    for columns in pl.ds(0, half), pl.ds(half, half):
-        plgpu.wgmma(acc.at[:, columns], a, b.at[:, columns])
 
 
 @partial(jax.jit, static_argnames=("scale", "value_dim", "interpret"))
@@ -289,7 +293,7 @@ def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value
         rows_ready=plgpu.Barrier(num_barriers=2),
         rows_free=plgpu.Barrier(num_arrivals=2, num_barriers=2),
         probs_ready=plgpu.Barrier(),
-        probs_free=plgpu.Barrier(num_arrivals=2),
+        probs_free=plgpu.Barrier(),
     )
     out_types = [jax.ShapeDtypeStruct((splits, tokens, heads, value_dim), q.dtype)]
     out_types += [jax.ShapeDtypeStruct((splits, tokens, padded_heads), jnp.float32)] * (splits > 1)
@@ -298,7 +302,7 @@ def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value
         out_type=out_types,
         grid=(blocks,),
         grid_names=("block",),
-        num_threads=4,
+        num_threads=3,
         thread_name="warpgroup",
         scratch_types=[smem],
         compiler_params=simt.compiler_params(approx_math=True),

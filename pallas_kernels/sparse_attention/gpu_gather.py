@@ -4,6 +4,7 @@ Thread t of the warpgroup moves chunk t % 8, of 8 values, in every 64 channels o
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,17 +18,26 @@ from pallas_kernels.sparse_attention.source import Source
 
 ROWS = 64
 
-type Found = list[list[Array]]  # This thread's row numbers, for the next step or two.
+
+class Found(NamedTuple):
+    """What a thread knows of its next steps. A row number takes two loads, so each is made a step before its use."""
+
+    rows: list[list[Array]]  # For the next step or two; -1 pads.
+    entries: list[Array]  # For the step after those.
 
 
-def _find_row(source: Source, token: Array, slot: Array) -> Array:
-    """The row in a token's slot, or -1. The source's arrays are refs."""
+def _start_entry(source: Source, token: Array, slot: Array) -> Callable[[], Array]:
+    """Starts to read a token's slot. The function returned gives its entry, or -1. The source's arrays are refs."""
     entry = slot if source.indices is None else source.indices[token, jnp.minimum(slot, source.slots - 1)]
-    real = (slot < jnp.minimum(source.lengths[token], source.slots)) & (entry >= 0) & (entry < source.entries)
-    if pages := source.pages:
-        page = pages.table[pages.requests[token], lax.div(jnp.where(real, entry, 0), pages.size)]
-        entry = page * pages.size + lax.rem(entry, pages.size)
-    return jnp.where(real, entry, -1)
+    length = jnp.minimum(source.lengths[token], source.slots)
+    return lambda: jnp.where((slot < length) & (entry >= 0) & (entry < source.entries), entry, -1)
+
+
+def _start_row(source: Source, token: Array, entry: Array) -> Callable[[], Array]:
+    if (pages := source.pages) is None:
+        return lambda: entry
+    page = pages.table[pages.requests[token], lax.div(jnp.maximum(entry, 0), pages.size)]
+    return lambda: jnp.where(entry >= 0, page * pages.size + lax.rem(entry, pages.size), -1)
 
 
 def _thread() -> tuple[Array, Array]:
@@ -35,9 +45,8 @@ def _thread() -> tuple[Array, Array]:
     return thread >> 3, thread & 7
 
 
-def _find_rows(source: Source, token: Array, step: Array) -> list[Array]:
-    """This thread's rows of a step."""
-    return [_find_row(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
+def _start_entries(source: Source, token: Array, step: Array) -> list[Callable[[], Array]]:
+    return [_start_entry(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
 
 
 def _write_mask(rows: Sequence[Array], mask: Ref) -> None:
@@ -109,33 +118,35 @@ def _prefetch(source: Source, rows: Sequence[Array]) -> None:
 
 
 def find_first(source: Source, token: Array, step: Array) -> Found:
-    return [_find_rows(source, token, step + i) for i in range(2 if isinstance(source.format, Fp8Rows) else 1)]
+    ahead = 2 if isinstance(source.format, Fp8Rows) else 1
+    *known, last = ([entry() for entry in _start_entries(source, token, step + i)] for i in range(ahead + 1))
+    return Found([[_start_row(source, token, entry)() for entry in entries] for entries in known], last)
 
 
 def move_step(source: Source, token: Array, step: Array, found: Found, claim: Callable, tile: Ref, mask: Ref) -> Found:
-    """Fill `tile` and `mask` once `claim` returns. Later row numbers are read while these rows are on their way."""
-    rows, *later = found
+    """Fill `tile` and `mask` once `claim` returns."""
+    rows, *later = found.rows
+    new_rows = [_start_row(source, token, entry) for entry in found.entries]
+    new_entries = _start_entries(source, token, step + len(found.rows) + 1)
     if isinstance(source.format, Fp8Rows):
         # These pass through registers, which hold only one step. So the next waits in L2.
         loaded = _load_fp8(source, rows)
         _prefetch(source, later[0])
-        later.append(_find_rows(source, token, step + 2))
         claim()
         _store_fp8(source, loaded, tile)
     else:
         claim()
         _start_copies(source, rows, tile)
-        later.append(_find_rows(source, token, step + 1))
     _write_mask(rows, mask)
     simt.finish_copies()
-    return later
+    return Found([*later, [row() for row in new_rows]], [entry() for entry in new_entries])
 
 
 def interpret_step(source: Source, token: Array, step: Array, _: None, claim: Callable, tile: Ref, mask: Ref) -> None:
     """`move_step`, a row at a time, in plain Pallas."""
 
     def read(i: Array, done: tuple[Array, Array]) -> tuple[Array, Array]:
-        row = _find_row(source, token, step * ROWS + i)
+        row = _start_row(source, token, _start_entry(source, token, step * ROWS + i)())()
         values = jnp.where(row >= 0, source.format.decode((source.rows[jnp.maximum(row, 0)],)), 0)
         return done[0].at[i].set(values), done[1].at[i].set(jnp.where(row >= 0, 0.0, -jnp.inf))
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.arrays import check_integers, check_shapes
-from pallas_kernels.dispatch import Backend, choose
+from pallas_kernels.dispatch import Backend, choose, refuse_to_interpret
 from pallas_kernels.topk import gpu, reference, xla
 
 
@@ -26,9 +26,8 @@ def top_k(
         raise ValueError(f"top_k: k must be at least 1, not {k}")
     scores, lengths = jnp.asarray(scores, jnp.float32), jnp.asarray(lengths, jnp.int32)
     match choose("topk", backend, gpu.obstacle(k)):
-        case "gpu" if interpret:
-            raise NotImplementedError("the GPU top-k is written for single CUDA threads, which Pallas cannot interpret")
         case "gpu":
+            refuse_to_interpret("top_k", interpret)
             return gpu.top_k(scores, lengths, k)
         case "xla":
             return xla.top_k(scores, lengths, k)

@@ -40,7 +40,7 @@ class _Shape(NamedTuple):
 def _shape(rows: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
     few = rows <= simt.MULTIPROCESSORS
-    threads = 1024 if few else 256
+    threads = 1024 if few else 256 if k <= 1024 else 512
     groups = max(4, 2 * pl.next_power_of_2(k) // threads)
     expected = 0.75 * groups
     return _Shape(threads, groups, int(expected + 6 * expected**0.5) + 3, loads=24 if few else 16)

@@ -13,8 +13,10 @@ from jax import Array
 import pallas_kernels as pk
 from benchmarks.forward import forward_scores
 from pallas_kernels import indexer
-from pallas_kernels.formats import FP8, Fp8Rows, Plain, as_values
+from pallas_kernels.formats import FP8, Fp8Rows, Plain, Quantised, Rounded, as_values
+from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.indexer.gather import gather_xla, plan_gather
+from pallas_kernels.matmul import matmul
 from pallas_kernels.paging import Pages
 from pallas_kernels.sparse_attention import Source, attend
 
@@ -147,10 +149,44 @@ def attention_case(shape: dict[str, Any], backend: Any) -> Case:
     return Case(function, (q, source, sink), error, moved, bf16_flops=2.0 * tokens * heads * k * (dim + 512))
 
 
+def matmul_case(shape: dict[str, Any], fp4: bool, backend: Any) -> Case:
+    groups, outputs, inputs, rng = shape.get("experts", 1), shape["n"], shape["k"], np.random.default_rng(0)
+    if groups > 1:
+        chosen = rng.random((shape["tokens"], groups)).argsort()[:, : shape["active"]]
+        owners = np.sort(chosen.ravel())
+    else:
+        owners = np.zeros(shape["m"], int)
+    rows, sizes, some = len(owners), np.bincount(owners, minlength=groups), _sample(len(owners))
+    x = Rounded(_normal(0, (rows, inputs), FP8), jnp.asarray(rng.uniform(0.5, 1.5, (inputs // 128, rows)), jnp.float32))
+    # Groups share their values, in separate memory, and differ by their scales.
+    if fp4:
+        values = rng.integers(0, 256, (outputs, inputs // 2), np.uint8)
+        scales = rng.integers(118, 123, (groups, outputs, inputs // 32), np.uint8)
+    else:
+        values = _normal(1, (outputs, inputs), FP8)
+        scales = rng.uniform(0.5, 1.5, (groups, -(-outputs // 128), inputs // 128)).astype(np.float32)
+    weights = Quantised(jnp.broadcast_to(values, (groups, *values.shape)), jnp.asarray(scales))
+
+    @jax.jit
+    def reference(x: Rounded, weights: Quantised) -> Array:
+        if groups == 1:
+            return matmul(x[some].expand(jnp.float32), weights[0], backend="reference")
+        return grouped_matmul(x[some].expand(jnp.float32), weights[owners[some]], some * 0 + 1, backend="reference")
+
+    def error(found: Array) -> float:
+        return _relative_error(np.asarray(found[some]), np.asarray(reference(x, weights)))
+
+    function, args = (grouped_matmul, (x, weights, jnp.asarray(sizes))) if groups > 1 else (matmul, (x, weights[0]))
+    moved = rows * (inputs + 2 * outputs) + np.count_nonzero(sizes) * (values.nbytes + scales[0].nbytes)
+    return Case(partial(function, backend=backend), args, error, moved, fp8_flops=2.0 * rows * outputs * inputs)
+
+
 def build(name: str, shape: dict[str, Any], backend: Any) -> Case:
     kind = name.split("/")[0]
     if kind == "attention":
         return attention_case(shape, backend)
+    if kind in ("matmul", "experts"):
+        return matmul_case(shape, "/fp4/" in name, backend)
     if kind == "topk":
         lengths = _lengths(shape)
         if "model" in shape:

@@ -10,14 +10,14 @@ from typing import Any
 
 import jax
 
-from benchmarks import cases
+from benchmarks import cases, peers
 from benchmarks.timing import kernel_times
 
 RUNS = 9
 CASES = json.loads(Path(__file__).with_name("peer_times.json").read_text())
 # Measured: a large copy in bytes/s, and large bfloat16 and FP8 matmuls in FLOP/s.
 LIMITS = {"H100": (3.03e12, 790e12, 1508e12), "H200": (4.27e12, 814e12, 1554e12)}
-HEADER = f"{'case':36}{'us':>10}{'peer us':>10}{'ratio':>7}{'target':>7}{'of limit':>9}{'error':>9}"
+HEADER = f"{'case':36}{'us':>10}{'peer us':>10}{'ratio':>7}{'target':>7}{'peer':>9}{'of limit':>9}{'error':>9}"
 
 
 def run(specs: dict[str, Any], backend: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -37,12 +37,14 @@ def run(specs: dict[str, Any], backend: str) -> Iterator[tuple[str, dict[str, An
             if card:
                 work = case.bytes, case.bf16_flops, case.fp8_flops
                 result["floor_us"] = 1e6 * max(amount / rate for amount, rate in zip(work, LIMITS[card], strict=True))
-                if "peer_us" in specs[name]:
-                    result |= {"peer_us": specs[name]["peer_us"][card], "target": specs[name]["must"]}
+            if "peer_us" in specs[name]:
+                live, recorded = peers.live(name, specs[name]["shape"]), specs[name]["peer_us"].get(card)
+                peer_us = sum(us for _, us in kernel_times(live, RUNS)) if live else recorded
+                result |= {"peer_us": peer_us, "peer": "live" if live else "recorded", "target": specs[name]["must"]}
             yield name, result
 
 
 def describe(name: str, result: dict[str, Any]) -> str:
     us, peer, floor = result["us"], result.get("peer_us"), result.get("floor_us")
-    beside = f"{peer:10.1f}{us / peer:7.2f}{result['target']:7.2f}" if peer else " " * 24
+    beside = f"{peer:10.1f}{us / peer:7.2f}{result['target']:7.2f}{result['peer']:>9}" if peer else " " * 33
     return f"{name:36}{us:10.1f}{beside}{f'{floor / us:.0%}' if floor else '':>9}{result['error']:9.1e}"

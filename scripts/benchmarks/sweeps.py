@@ -28,6 +28,13 @@ _SHAPES = {
     "attention/odd/3001x64": {"queries": 3001, "heads": 64, "dim": 576, "k": 1500, "rows": 77 * 1024},
     "attention/odd/4096x8": {"queries": 4096, "heads": 8, "dim": 576, "k": 2048, "rows": 32768},
     "attention/odd/b23x16": {"requests": 23, "heads": 16, "dim": 576, "k": 2048, "rows_per_request": 8192},
+    "matmul/fp8/1x32768x1024": {"m": 1, "n": 32768, "k": 1024},
+    "matmul/fp8/3001x576x7168": {"m": 3001, "n": 576, "k": 7168},
+    **{
+        f"experts/{weights}/decode-b{tokens}": {"tokens": tokens, "active": 6, "experts": 64, "n": 4096, "k": 4096}
+        for weights in ("fp8", "fp4")
+        for tokens in (1, 64)
+    },
     "topk/forward/v4-128k": V4 | {"queries": 8192, "context": 2**17, "model": "DeepSeek-V4-Flash"},
     "topk/forward/v32-32k": V32 | {"queries": 4096, "context": 2**15, "model": "DeepSeek-V3.2"},
 }

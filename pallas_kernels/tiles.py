@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+ALIGN = 8  # A GPU's swizzled copy starts on a multiple of 8 rows.
+
 
 class Tiles(NamedTuple):
     """Tiles in order of group, then empty ones up to the most that the rows could need."""

@@ -1,0 +1,29 @@
+"""The quantised matmul, expanding only a tile of the matrix at a time."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.arrays import contract
+from pallas_kernels.formats import BLOCK, Quantised, Rounded, expand, product_dtype
+
+TILE_VALUES = 2**24
+
+
+@jax.jit
+def matmul(x: Array | Rounded, weight: Quantised) -> Array:
+    (outputs, inputs), dtype = weight.shape, product_dtype(x)
+    x = expand(x, dtype)
+    tile, rows_per_scale = max(1, TILE_VALUES // (inputs * BLOCK)) * BLOCK, 1 if weight.fp4 else BLOCK
+
+    def fill(start: Array | int, size: int, out: Array) -> Array:
+        values = lax.dynamic_slice_in_dim(weight.values, start, size)
+        scales = lax.dynamic_slice_in_dim(weight.scales, start // rows_per_scale, -(-size // rows_per_scale))
+        product = contract("ri,oi->ro", x, Quantised(values, scales).expand(dtype), dtype)
+        return lax.dynamic_update_slice_in_dim(out, product, start, 1)
+
+    whole, rest = divmod(outputs, tile)
+    out = jnp.zeros((len(x), outputs), dtype)
+    if whole:
+        out = lax.fori_loop(0, whole, lambda i, out: fill(i * tile, tile, out), out)
+    return fill(whole * tile, rest, out) if rest else out
