@@ -16,7 +16,7 @@ from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.driver import Listener
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.options import Options
-from dsa_jax.engine.outputs import Completion, Delta, join
+from dsa_jax.engine.outputs import ChatReply, Completion, Delta, join, reply_parser
 from dsa_jax.engine.prompts import Prompt, as_batch
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.sampling_params import SamplingParams
@@ -48,9 +48,45 @@ class LLM:
         )
         if len(each) != len(batch) or not all(isinstance(p, SamplingParams) for p in each):
             refuse("params", params, f"a SamplingParams, or a list of {len(batch)} of them")
+        return self._complete(batch, each)
+
+    def chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        params: SamplingParams | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> ChatReply:
+        """The next turn of one conversation, in OpenAI's form. With no `params` it runs until the model stops."""
+        params = SamplingParams(max_tokens=None) if params is None else params
+        if not isinstance(params, SamplingParams):
+            refuse("params", params, "a SamplingParams")
+        prompt = self._engine.chat.prompt(messages, tools, chat_template_kwargs)
+        ids = self._engine.ids(prompt)
+        (completion,) = self._complete([ids], [params], tools=prompt.tools)
+        parser = reply_parser(ids, params, prompt.tools, self._engine.need_tokenizer("chat"))
+        parsed = parser.push(completion.text, last=True)
+        return ChatReply(
+            content=parsed.content,
+            reasoning_content=parsed.reasoning or None,
+            tool_calls=parsed.calls,
+            finish_reason=parser.finish_reason(completion.finish_reason),
+            completion=completion,
+        )
+
+    def render(
+        self,
+        messages: Sequence[dict[str, Any]],
+        tools: Sequence[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        """The prompt that `chat` gives the model, as text."""
+        return self._engine.chat.prompt(messages, tools, chat_template_kwargs).text
+
+    def _complete(self, batch: Sequence[Any], each: Sequence[SamplingParams], **more: Any) -> list[Completion]:
         results: SimpleQueue = SimpleQueue()
         deltas: list[list[Delta]] = [[] for _ in batch]
-        requests, finished = self._engine.generations(batch, each, results.put), 0
+        requests, finished = self._engine.generations(batch, each, results.put, **more), 0
         progress = tqdm(total=len(batch), desc="Generating", unit="prompt", delay=2, miniters=0, mininterval=1)
         with self._running(requests), progress as bar:
             while finished < len(batch):

@@ -33,6 +33,18 @@ def penalise(
     )
 
 
+def steer(
+    logits: Float[Array, "rows vocab"],
+    bias_ids: Int[Array, "rows biases"],
+    biases: Float[Array, "rows biases"],
+    masks: Int[Array, "rows words"],
+) -> Float[Array, "rows vocab"]:
+    """Adds the biases, and rules out each token whose bit is clear. A word holds 32 tokens, the first lowest."""
+    rows, vocab = logits.shape
+    allowed = ((masks[:, :, None] >> jnp.arange(32)) & 1).reshape(rows, -1)[:, :vocab]
+    return jnp.where(allowed, logits.at[jnp.arange(rows)[:, None], bias_ids].add(biases), -jnp.inf)
+
+
 def sample(
     logits: Float[Array, "rows vocab"], settings: Settings, seeds: UInt32[Array, "rows 2"], steps: Int[Array, " rows"]
 ) -> Int[Array, " rows"]:

@@ -18,7 +18,7 @@ LEVELS = [
     "dsa_jax.state dsa_jax.paged_state",
     "dsa_jax.layers",
     "dsa_jax.models",
-    "dsa_jax.checkpoint dsa_jax.random_weights dsa_jax.sampling dsa_jax.text",
+    "dsa_jax.checkpoint dsa_jax.placement dsa_jax.random_weights dsa_jax.sampling dsa_jax.text",
     "dsa_jax.engine",
     "dsa_jax.llm",
     "dsa_jax.__init__",
@@ -74,7 +74,7 @@ def test_scheduling_needs_only_numpy(module):
 
 
 def test_the_library_imports_without_the_servers_packages_or_torch():
-    blocked = ["fastapi", "starlette", "uvicorn", "pydantic", "torch", "transformers"]
+    blocked = ["fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "jinja2", "torch", "transformers"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import pallas_kernels; from dsa_jax import LLM"
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

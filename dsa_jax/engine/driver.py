@@ -19,7 +19,7 @@ class Listener(Protocol):
     """Receives a request's results, on the driver's thread."""
 
     def receive(self, result: Any) -> bool:
-        """Takes a `Sample`, or a probe's `Rows`. Returns whether the request is over."""
+        """Takes a `Sample`, a list of a prompt's, or a probe's `Rows`. Returns whether the request is over."""
 
     def fail(self, error: Exception) -> None: ...
 
@@ -73,6 +73,8 @@ class Driver:
             if previous:
                 self._deliver(previous)
                 del previous
+            if launched:
+                self.runner.sample(launched)  # Grammars' masks are made while the device runs the layers.
 
     def _deliver(self, step: Step) -> None:
         for request, result in self.runner.read(step):

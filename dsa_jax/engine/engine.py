@@ -5,7 +5,9 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
@@ -18,17 +20,22 @@ from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.compiler import keep_programs_on_disk
 from dsa_jax.engine.driver import Driver, Listener
 from dsa_jax.engine.options import Options
-from dsa_jax.engine.outputs import Emit, Generation, Probing
+from dsa_jax.engine.outputs import Emit, Generation, Probing, is_constrained
 from dsa_jax.engine.prompts import to_ids
-from dsa_jax.engine.request import Probe, Request
+from dsa_jax.engine.request import Constraint, Probe, Request
 from dsa_jax.engine.runner import Runner
 from dsa_jax.engine.sampling_params import SamplingParams
 from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
 from dsa_jax.sharding import make_mesh
+from dsa_jax.text import preambles
+from dsa_jax.text.chat import ChatFormat, ChatPrompt, Tools
 from dsa_jax.text.tokenizer import Tokenizer
 from pallas_kernels.dispatch import device_obstacle
+
+if TYPE_CHECKING:
+    from dsa_jax.text.constraints import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -48,45 +55,85 @@ class Engine:
             raw = PRESETS[DEMO] | overrides
             self.config, self.tokenizer = parse_config(PRESETS[DEMO], overrides), Tokenizer.of_bytes()
         else:
-            folder = locate(model, weights=not dummy)
+            folder = locate(model, weights=False)
             self.config, self.tokenizer = checkpoint.read_config(folder, overrides), Tokenizer.read(folder)
             raw = json.loads((folder / "config.json").read_bytes()) | overrides
         self.eos = set(self.config.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos is not None:
             self.eos.add(self.tokenizer.eos)
+        self.options, self._model, self._folder = options, model, None if model is None else folder
+        if options.chat_template:
+            _ = self.chat  # A bad template is refused before the weights are read.
 
         keep_programs_on_disk()
         mesh = make_mesh()
         device = mesh.devices.flat[0]
-        quantisation = declared(raw) if dummy and options.dtype == "auto" else None
-        network = models.build(self.config, choose_precision(options, raw, quantised=bool(quantisation)))
-        if quantisation:
+        # Dummy weights follow the config's quantisation only in dtype="auto".
+        quantisation = declared(raw) if not dummy or options.dtype == "auto" else None
+        listing = None
+        if model is not None and not dummy:
+            listing = checkpoint.survey(locate(model, layers=self.config.num_layers), self.config)
+        quantised = listing.quantised if listing else bool(quantisation)
+        network = models.build(self.config, choose_precision(options, raw, quantised))
+        if listing:
+            found = checkpoint.match(network, listing, quantisation)
+        elif quantisation:
             checkpoint.quantise_as_published(network, quantisation)
         self.limits = memory.plan_for(network, options, device)
-        if dummy:
-            checkpoint.randomise(network, mesh)
+        if listing:
+            checkpoint.fill(network, found, mesh)
         else:
-            checkpoint.load(network, folder, mesh)
+            checkpoint.randomise(network, mesh)
         warmup = device.platform != "cpu" if options.warmup is None else options.warmup
         self.driver = Driver(Scheduler(self.limits), Runner(network, mesh, self.limits, options, warmup))
 
+    @cached_property
+    def chat(self) -> ChatFormat:
+        if isinstance(self._model, str) and self._folder and not Path(self._model).expanduser().is_dir():
+            preambles.fetch(self._model, self._folder)
+        return ChatFormat(self.config.model_type, self._folder, self.tokenizer, self.options.chat_template)
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from dsa_jax.text.constraints import Vocabulary  # Only constraints need llguidance.
+
+        return Vocabulary(self.need_tokenizer("a constraint"), self.config.vocab_size, self.eos)
+
+    def need_tokenizer(self, user: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{user} needs a tokenizer, but this model has no tokenizer.json")
+        return self.tokenizer
+
     def generations(
-        self, prompts: Sequence[Any], params: Sequence[SamplingParams], emit: Emit
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[SamplingParams],
+        emit: Emit,
+        *,
+        copies: int = 1,
+        score_prompts: bool = False,
+        tools: Tools | None = None,
     ) -> dict[Request, Listener]:
-        """Checked requests for `driver.submit`, so that one bad prompt starts none."""
+        """Checked requests for `driver.submit`, so that one bad prompt starts none. A prompt's copies are adjacent."""
         requests: dict[Request, Listener] = {}
         stop_ids: dict[int, set[int]] = {}  # Thousands of prompts may share one long list.
+        constraints: dict[int, Callable[[list[int]], Constraint] | None] = {}
         for index, (prompt, p) in enumerate(zip(prompts, params, strict=True)):
             if id(p) not in stop_ids:
-                stop_ids[id(p)] = self._stop_ids(p)
-            ids = self._ids(prompt, f"prompt {index}" if len(prompts) > 1 else "the prompt", generating=True)
+                stop_ids[id(p)], constraints[id(p)] = self._stop_ids(p), self._constraints(p, tools)
+                if p.logit_bias and not 0 <= min(p.logit_bias) <= max(p.logit_bias) < self.config.vocab_size:
+                    refuse("logit_bias", p.logit_bias, f"ids in the vocabulary, from 0 to {self.config.vocab_size - 1}")
+            ids = self.ids(prompt, f"prompt {index}" if len(prompts) > 1 else "the prompt", generating=True)
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
-            request = Request(ids, limit, p, seed=secrets.randbits(64) if p.seed is None else int(p.seed) % 2**64)
-            requests[request] = Generation(index, request, stop_ids[id(p)], self.tokenizer, emit)
+            seed, constrain = secrets.randbits(64) if p.seed is None else int(p.seed), constraints[id(p)]
+            for copy in range(copies):
+                request = Request(ids.copy(), limit, p, (seed + copy) % 2**64, score_prompt=score_prompts)
+                request.constraint = constrain(ids) if constrain else None
+                requests[request] = Generation(len(requests), request, stop_ids[id(p)], self.tokenizer, emit)
         return requests
 
     def probing(self, prompt: Any, probe: Probe, emit: Callable[[Any], None]) -> dict[Request, Listener]:
-        ids = self._ids(prompt, "the prompt", generating=False)
+        ids = self.ids(prompt, "the prompt", generating=False)
         request = Request(ids, len(ids) + 1, probe=probe)
         if probe == "selections" and (indexer := getattr(self.config, "indexer", None)):
             request.max_chunk = max(1, memory.SELECTION_BYTES // (4 * indexer.top_k * self.config.num_layers))
@@ -99,8 +146,25 @@ class Engine:
             refuse("stop_token_ids", params.stop_token_ids, f"ids in the vocabulary, below {self.config.vocab_size}")
         return {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos)}
 
-    def _ids(self, prompt: Any, name: str, generating: bool) -> list[int]:
-        ids, context = to_ids(prompt, name, self.tokenizer, self.config.vocab_size), self.limits.context
+    def _constraints(self, p: SamplingParams, tools: Tools | None) -> Callable[[list[int]], Constraint] | None:
+        """Compiles the grammar, if there is one. The result makes a prompt's constraint."""
+        if not is_constrained(p, tools):
+            return None
+        from dsa_jax.text.constraints import GrammarConstraint
+        from dsa_jax.text.grammars import write_grammar
+
+        vocabulary, tokenizer = self.vocabulary, self.need_tokenizer("a constraint")
+        matcher = vocabulary.compile(write_grammar(p.json_schema, p.regex, p.structural_tag, tools))
+        return lambda ids: GrammarConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
+
+    def ids(self, prompt: Any, name: str = "the prompt", generating: bool = True) -> list[int]:
+        context, text = self.limits.context, prompt.text if isinstance(prompt, ChatPrompt) else prompt
+        # Tokenising takes a hundred times the text's memory, so what cannot fit is refused first.
+        if isinstance(text, str) and self.tokenizer and context < len(text) > context * self.tokenizer.longest:
+            raise ValueError(f"{name} is too long: it has {len(text)} characters, and the context length is {context}")
+        if isinstance(prompt, ChatPrompt):
+            prompt = self.need_tokenizer("chat").encode_chat(prompt.marked)
+        ids = to_ids(prompt, name, self.tokenizer, self.config.vocab_size)
         if len(ids) + generating > context:
             by_pool = context < self.config.max_positions and self.limits.pages_for(context) == self.limits.pages
             raise ValueError(

@@ -1,11 +1,12 @@
 """The keywords of `LLM`, each of which is also a flag of the server."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from dsa_jax.batch import PAGE_SIZE
-from dsa_jax.engine.checks import check_flag, check_integer, refuse
+from dsa_jax.engine.checks import check_flag, check_integer, check_number, refuse
 from pallas_kernels.dispatch import Backend, check_backend
 from pallas_kernels.indexer.gather import IndexerPath
 
@@ -29,8 +30,12 @@ class Options:
     )
     context_length: int | None = _option(None, int, "most tokens in one request, prompt and output together", least=2)
     max_total_tokens: int | None = _option(None, int, "tokens in the cache pool, over all requests", least=PAGE_SIZE)
+    mem_fraction_static: float | None = _option(None, float, "share of the device's memory for weights and caches")
     max_running_requests: int | None = _option(None, int, "most requests in one step", least=1)
     chunked_prefill_size: int | None = _option(None, int, "most prompt tokens in one step", least=1)
+    chat_template: str | os.PathLike | None = _option(
+        None, str, "Jinja file to use in place of the checkpoint's format"
+    )
     warmup: bool | None = _option(None, bool, "compile every bucket at start-up instead of on first use")
     disable_radix_cache: bool = _option(False, bool, "no effect: there is no prefix cache yet")
     tp_size: int = _option(1, int, "only 1", least=1, missing="tensor parallelism")
@@ -41,19 +46,33 @@ class Options:
     speculative_num_steps: int = _option(0, int, "only 0", least=0, missing="speculative decoding")
 
     def __post_init__(self) -> None:
+        problems = []
         for option in fields(self):
-            name, value, rules = option.name, getattr(self, option.name), option.metadata
-            if value is None and option.default is None:
-                continue
-            if "missing" in rules and value != option.default:
-                refuse(name, value, f"{name}={option.default}, since {rules['missing']} is not supported yet")
-            if "choices" in rules and value not in rules["choices"]:
-                refuse(name, value, " or ".join(map(repr, rules["choices"])))
-            if rules["kind"] is int:
-                check_integer(name, value, rules["least"])
-                object.__setattr__(self, name, int(value))
-            elif rules["kind"] is bool:
-                check_flag(name, value)
-            elif rules["kind"] is dict and not isinstance(value, Mapping):
-                refuse(name, value, "a dict of config values, such as {'num_hidden_layers': 4}")
-        check_backend(self.kernel_backend, "kernel_backend")
+            try:
+                self._check(option)
+            except ValueError as error:
+                problems.append(str(error))
+        if problems:  # Together, so that a long command line is mended in one go.
+            raise ValueError(". ".join(problems))
+
+    def _check(self, option: Field) -> None:
+        name, value, rules = option.name, getattr(self, option.name), option.metadata
+        if value is None and option.default is None:
+            return
+        if "missing" in rules and value != option.default:
+            refuse(name, value, f"{name}={option.default}, since {rules['missing']} is not supported yet")
+        if "choices" in rules and value not in rules["choices"]:
+            refuse(name, value, " or ".join(map(repr, rules["choices"])))
+        if rules["kind"] is int:
+            check_integer(name, value, rules["least"])
+            object.__setattr__(self, name, int(value))
+        elif rules["kind"] is float:
+            check_number(name, value, 1e-6, 1)
+        elif rules["kind"] is bool:
+            check_flag(name, value)
+        elif rules["kind"] is dict and not isinstance(value, Mapping):
+            refuse(name, value, "a dict of config values, such as {'num_hidden_layers': 4}")
+        elif name == "kernel_backend":
+            check_backend(value, name)
+        elif name == "chat_template" and not (isinstance(value, str | os.PathLike) and os.path.isfile(value)):
+            refuse(name, value, "the path of a Jinja file")

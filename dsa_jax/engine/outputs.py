@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dsa_jax.engine.packing import Sample
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.runner import Rows
 from dsa_jax.engine.sampling_params import SamplingParams
+from dsa_jax.text.chat import Tools
+from dsa_jax.text.parsers import ReplyParser
 from dsa_jax.text.stops import StopStrings
 from dsa_jax.text.tokenizer import Tokenizer
 
@@ -27,6 +29,15 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None  # Token id to log-probability, best first.
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChatReply:
+    content: str
+    reasoning_content: str | None  # None if the model did not think.
+    tool_calls: list[dict[str, Any]]  # In OpenAI's form, so they can go back into `messages`.
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    completion: Completion  # The tokens and the text that these were parsed from.
+
+
 class Delta(NamedTuple):
     """One generated token, and the text that it makes final."""
 
@@ -35,6 +46,7 @@ class Delta(NamedTuple):
     text: str
     offset: int  # Where the token begins in the whole text.
     finish_reason: FinishReason | None
+    prompt_scores: Sequence[Sample] = ()  # With the first token, if asked for: each prompt token but the first.
 
 
 type Emit = Callable[[Delta | Exception], None]
@@ -42,6 +54,15 @@ type Emit = Callable[[Delta | Exception], None]
 
 def wants_logprobs(params: SamplingParams) -> bool:
     return params.logprobs is not None and params.logprobs is not False
+
+
+def is_constrained(params: SamplingParams, tools: Tools | None) -> bool:
+    given = params.json_schema, params.regex, params.structural_tag
+    return any(constraint is not None for constraint in given) or bool(tools and tools.enforced)
+
+
+def reply_parser(prompt: list[int], params: SamplingParams, tools: Tools, tokenizer: Tokenizer) -> ReplyParser:
+    return ReplyParser(tools, tokenizer.opens_reasoning(prompt), is_constrained(params, tools))
 
 
 def join(deltas: Sequence[Delta], params: SamplingParams) -> Completion:
@@ -67,21 +88,31 @@ class Generation:
         self.decoder = tokenizer.decoder() if tokenizer else None
         self.stops = StopStrings(request.params.stop or ())
         self.decoded = 0
+        self.prompt_scores: list[Sample] = []
 
-    def receive(self, result: Sample) -> bool:
-        if not math.isfinite(result.logprob):
+    def receive(self, result: Sample | list[Sample]) -> bool:
+        if not all(math.isfinite(sample.logprob) for sample in (result if isinstance(result, list) else [result])):
             self.fail(RuntimeError("the model's logits are not finite; check its weights"))
             return True
-        stopped = result.token in self.stop_ids
-        last = stopped or len(self.request.tokens) == self.request.limit
+        if isinstance(result, list):
+            self.prompt_scores += result
+            return False
+        stopped, constraint = result.token in self.stop_ids, self.request.constraint
+        try:
+            complete = constraint is not None and constraint.advance(result.token)
+        except ValueError as error:
+            self.fail(error)
+            return True
+        last = stopped or complete or len(self.request.tokens) == self.request.limit
         text, offset = "", self.decoded
         if self.decoder:
             text = "" if stopped else self.decoder.push(result.token)
             text += self.decoder.flush() if last else ""
             self.decoded += len(text)
             text = self.stops.push(text, last)
-        reason: FinishReason | None = "stop" if stopped or self.stops.found else "length" if last else None
-        self.emit(Delta(self.index, result, text, offset, reason))
+        reason: FinishReason | None = "stop" if stopped or complete or self.stops.found else "length" if last else None
+        scores, self.prompt_scores = self.prompt_scores, []
+        self.emit(Delta(self.index, result, text, offset, reason, scores))
         return reason is not None
 
     def fail(self, error: Exception) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsa_jax.engine.request import Piece, Request
+from dsa_jax.engine.sampling_params import MAX_BIASES
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.sampling import Settings
 
@@ -82,16 +83,19 @@ class TrunkInput(Layout):
 @dataclass(frozen=True)
 class SamplerInput(Layout):
     rows: int
+    mask_words: int = 0  # With none, the program has no biases or masks, and a plain step does not pay for them.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         rows = self.rows
+        steering = {"bias_ids": (rows, MAX_BIASES), "biases": (rows, MAX_BIASES), "masks": (rows, self.mask_words)}
         return {
             "settings": (rows, len(Settings._fields)),
             "seeds": (rows, 2),
             "slots": (rows,),
             "steps": (rows,),
             "top": (),
+            **(steering if self.mask_words else {}),
         }
 
     def pack(self, pieces: Sequence[Piece], vocab: int) -> np.ndarray:
@@ -104,7 +108,15 @@ class SamplerInput(Layout):
         fields["seeds"].view(np.uint32)[:count] = [divmod(request.seed, 2**32) for request in requests]
         fields["slots"][:count] = [request.slot for request in requests]
         fields["steps"][:count] = [piece.end - piece.request.prompt_length for piece in pieces]
-        fields["top"][...] = max(map(_top_count, requests))
+        fields["top"][...] = max(map(top_count, requests))
+        if self.mask_words:
+            fields["masks"][:] = -1
+            for row, request in enumerate(requests):
+                if biases := request.params.logit_bias:
+                    fields["bias_ids"][row, : len(biases)] = list(biases)
+                    fields["biases"].view(np.float32)[row, : len(biases)] = list(biases.values())
+                if request.constraint and request.slot:  # Or it ended while this step waited.
+                    fields["masks"][row] = np.frombuffer(request.constraint.mask(), "<i4", self.mask_words)
         return packed
 
 
@@ -116,11 +128,11 @@ class Sample(NamedTuple):
 
 def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample]:
     """`packed` is [rows, 2, 1 + MAX_TOP_LOGPROBS]: ids and the bits of their log-probabilities, the sampled first."""
-    width = 1 + max(map(_top_count, requests))
+    width = 1 + max(map(top_count, requests))
     all_ids, all_logprobs = packed[:, 0, :width].tolist(), packed.view(np.float32)[:, 1, :width].tolist()
     samples = []
     for request, ids, logprobs in zip(requests, all_ids, all_logprobs, strict=False):
-        top = {ids[i]: logprobs[i] for i in range(1, 1 + _top_count(request)) if ids[i] >= 0}
+        top = {ids[i]: logprobs[i] for i in range(1, 1 + top_count(request)) if ids[i] >= 0}
         samples.append(Sample(ids[0], logprobs[0], top))
     return samples
 
@@ -139,6 +151,6 @@ def _settings(request: Request, vocab: int) -> tuple[float, ...]:
     return p.temperature, p.top_p, top_k, p.min_p, p.presence_penalty, p.frequency_penalty, p.repetition_penalty
 
 
-def _top_count(request: Request) -> int:
+def top_count(request: Request) -> int:
     logprobs = request.params.logprobs
     return 0 if logprobs is True else int(logprobs or 0)

@@ -20,7 +20,7 @@ from dsa_jax.paged_state import PagedState
 from dsa_jax.sharding import spec
 from pallas_kernels.arrays import pad_to
 
-LOGITS_TILE = 256  # Rows of `LLM.logits` on the device at once.
+LOGITS_TILE = 256  # Rows of a prompt's logits on the device at once.
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,31 @@ def sampler(
     slots, settings = fields["slots"], sampling.Settings(*fields["settings"].view(jnp.float32).T)
     logits = model.logits(picked[: layout.rows])
     penalised = sampling.penalise(logits, seen[slots], settings)
+    if layout.mask_words:
+        penalised = sampling.steer(penalised, fields["bias_ids"], fields["biases"].view(jnp.float32), fields["masks"])
     tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
-    ids = jnp.concatenate([tokens[:, None], sampling.likeliest(logits, fields["top"], MAX_TOP_LOGPROBS)], axis=1)
+    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), _report(logits, tokens, fields["top"])
+
+
+def _report(logits: Array, tokens: Array, top: Array) -> Array:
+    ids = jnp.concatenate([tokens[:, None], sampling.likeliest(logits, top, MAX_TOP_LOGPROBS)], axis=1)
     logprobs = jnp.take_along_axis(logits, ids, axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    results = jnp.stack([ids, logprobs.view(jnp.int32)], axis=1)
-    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), results
+    return jnp.stack([ids, logprobs.view(jnp.int32)], axis=1)
 
 
 def set_seen(model: Model, seen: Array, slot: Array, row: Array) -> Array:
     return seen.at[slot].set(row)
 
 
-def logits_tile(model: Model, hidden: Array, start: Array) -> Array:
-    rows = start + lax.iota(jnp.int32, min(len(hidden), LOGITS_TILE))
-    return model.logits(hidden.at[rows].get(mode="clip"))
+def take_tile(model: Model, hidden: Array, start: Array, *, rows: int) -> Array:
+    """One shape for every bucket, so that the two programs below are compiled once."""
+    return hidden.at[start + lax.iota(jnp.int32, rows)].get(mode="clip")
+
+
+def tile_logits(model: Model, tile: Array) -> Array:
+    return model.logits(tile)
+
+
+def tile_scores(model: Model, tile: Array, targets: Array, top: Array) -> Array:
+    """What the sampler would report had it drawn `targets`."""
+    return _report(model.logits(tile), targets, top)

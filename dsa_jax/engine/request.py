@@ -1,11 +1,21 @@
 """A request, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from dsa_jax.engine.sampling_params import SamplingParams
 
 type Probe = Literal["logits", "selections"]
+
+
+class Constraint(Protocol):
+    """Follows a request's tokens through a grammar."""
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+
+    def advance(self, token: int) -> bool:
+        """Returns whether nothing may follow. Raises `ValueError` if the grammar cannot be followed."""
 
 
 @dataclass(eq=False)
@@ -16,10 +26,13 @@ class Request:
     seed: int = 0
     probe: Probe | None = None  # Report this for every prompt token, and generate nothing.
     max_chunk: int | None = None
+    constraint: Constraint | None = None
+    score_prompt: bool = False  # Report the log-probability of each prompt token but the first.
 
     prompt_length: int = field(init=False)
     unread: int = 0  # Tokens that launched steps will sample.
     computed: int = 0  # Tokens that launched steps will have cached.
+    scored: int = 0  # Prompt tokens that launched steps will score. A pre-emption keeps it.
     slot: int = 0
     pages: list[int] = field(default_factory=list)
 

@@ -17,7 +17,7 @@ from dsa_jax import cache
 from dsa_jax.engine import programs
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
-from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples
+from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples, top_count
 from dsa_jax.engine.request import Piece, Request
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.models.base import Model
@@ -33,24 +33,32 @@ class Rows(NamedTuple):
     values: Any
 
 
-@dataclass(frozen=True)
+class Scores(NamedTuple):
+    """Prompt log-probabilities: the rows of the joined tiles that belong to each request."""
+
+    spans: dict[Request, slice]
+    tiles: list[Array]
+
+
+@dataclass
 class Step:
     """A launched step. The device may still be working on it."""
 
     pieces: Sequence[Piece]
     layout: TrunkInput
-    samples: Array | None
     picked: Array
     hidden: Array | None
     selections: dict[int, Array]
+    scores: Scores | None
+    samples: Array | None = None
 
 
 @dataclass(frozen=True)
-class LogitsOf:
+class TileOf:
     layout: TrunkInput
 
 
-SET_SEEN = "set_seen"
+SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
 
 
 def decode_buckets(limits: Limits) -> list[int]:
@@ -87,6 +95,8 @@ class Runner:
         self.by_rank = sharding(mesh, ["rank"])
         self.weights, self.head = flatten(model)
         self.samplers = [SamplerInput(rows) for rows in decode_buckets(limits)]
+        self.steered = [SamplerInput(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
+        self.tile_rows = min(programs.LOGITS_TILE, limits.step_tokens)
         self.decodes = [TrunkInput(tokens, True, limits) for tokens in decode_buckets(limits)]
         self.prefills = [TrunkInput(tokens, False, limits) for tokens in prefill_buckets(limits)]
 
@@ -97,7 +107,9 @@ class Runner:
         # Even with no warm-up, this logs the back ends and finds what they refuse.
         self.compiler.trace(self.decodes[0], self._trace)
         if warmup:
-            self.compiler.warm_up([*self.decodes, *self.prefills, *self.samplers, SET_SEEN], self._trace)
+            trunks = [*self.decodes, *self.prefills]
+            keys = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
+            self.compiler.warm_up(keys, self._trace)
 
         # After compiling, which tunes kernels in device memory.
         self.caches = jax.tree.leaves(allocate())
@@ -105,6 +117,7 @@ class Runner:
         self.seen = jnp.zeros((1, limits.slots + 1, self.vocab), jnp.int32, device=self.by_rank)
 
     def launch(self, pieces: Sequence[Piece]) -> Step:
+        """A grammar's mask depends on the step before, so then the caller must call `sample` once that is read."""
         tokens = sum(piece.end - piece.start for piece in pieces)
         layout = next(b for b in (self.decodes if tokens == len(pieces) else self.prefills) if b.tokens >= tokens)
         probes = {piece.request.probe for piece in pieces}
@@ -119,16 +132,28 @@ class Runner:
 
         packed = layout.pack(pieces)[None]
         self.caches, picked, hidden, selections = self._run(layout, self.weights, self.caches, self.newest, packed)
-        samples = None
-        if sampled := [piece for piece in pieces if piece.samples]:
-            sampler = next(bucket for bucket in self.samplers if bucket.rows >= len(sampled))
-            packed = sampler.pack(sampled, self.vocab)[None]
-            self.newest, self.seen, samples = self._run(sampler, self.head, self.newest, self.seen, picked, packed)
-            samples.copy_to_host_async()
-        return Step(pieces, layout, samples, picked, hidden if "logits" in probes else None, selections)
+        scores = self._score(pieces, layout, hidden)
+        step = Step(pieces, layout, picked, hidden if "logits" in probes else None, selections, scores)
+        if not any(piece.request.constraint and piece.request.unread > 1 for piece in pieces):
+            self.sample(step)
+        return step
 
-    def read(self, step: Step) -> Iterator[tuple[Request, Sample | Rows]]:
-        """Waits for the step."""
+    def sample(self, step: Step) -> None:
+        """Launches the step's sampler, unless that is done."""
+        if step.samples is None and (sampled := [piece for piece in step.pieces if piece.samples]):
+            steered = any(piece.request.constraint or piece.request.params.logit_bias for piece in sampled)
+            sampler = next(b for b in (self.steered if steered else self.samplers) if b.rows >= len(sampled))
+            packed = sampler.pack(sampled, self.vocab)[None]
+            self.newest, self.seen, samples = self._run(sampler, self.head, self.newest, self.seen, step.picked, packed)
+            samples.copy_to_host_async()
+            step.samples = samples
+
+    def read(self, step: Step) -> Iterator[tuple[Request, Sample | list[Sample] | Rows]]:
+        """Waits for the step. A list holds the next of a prompt's scores."""
+        if step.scores:
+            joined = np.concatenate([np.asarray(tile)[0] for tile in step.scores.tiles])
+            for request, span in step.scores.spans.items():
+                yield request, read_samples(joined[span], [request] * (span.stop - span.start))
         if step.samples is None:
             step.picked.block_until_ready()
         else:
@@ -141,21 +166,45 @@ class Runner:
                 chosen = {layer: np.asarray(x)[0, first : first + count] for layer, x in step.selections.items()}
                 yield request, Rows(start, end, chosen)
             elif request.probe == "logits":
-                for done in range(0, count, programs.LOGITS_TILE):
-                    tile = self._run(LogitsOf(step.layout), self.head, step.hidden, np.array([first + done], np.int32))
-                    rows = np.asarray(tile)[0, : count - done]
+                for done in range(0, count, self.tile_rows):
+                    tile = self._tile(step.layout, step.hidden, first + done)
+                    rows = np.asarray(self._run(TILE_LOGITS, self.head, tile))[0, : count - done]
                     yield request, Rows(start + done, start + done + len(rows), rows)
             first += count
+
+    def _score(self, pieces: Sequence[Piece], layout: TrunkInput, hidden: Array) -> Scores | None:
+        if not any(piece.request.score_prompt for piece in pieces):
+            return None
+        targets = np.zeros((1, layout.tokens + self.tile_rows), np.int32)
+        spans, first = {}, 0
+        for request, start, end, _ in pieces:
+            low, high = max(start, request.scored), min(end, request.prompt_length - 1)
+            if request.score_prompt and low < high:
+                spans[request] = slice(first + low - start, first + high - start)
+                targets[0, spans[request]] = request.tokens[low + 1 : high + 1]
+                request.scored = high
+            first += end - start
+        if not spans:
+            return None
+        top, tiles = np.array([max(map(top_count, spans))], np.int32), []
+        for row in range(0, max(span.stop for span in spans.values()), self.tile_rows):
+            tile = self._tile(layout, hidden, row)
+            tiles.append(self._run(TILE_SCORES, self.head, tile, targets[:, row : row + self.tile_rows], top))
+        return Scores(spans, tiles)
+
+    def _tile(self, layout: TrunkInput, hidden: Array | None, start: int) -> Array:
+        return self._run(TileOf(replace(layout, selections=False)), self.head, hidden, np.array([start], np.int32))
 
     def _run(self, key: Any, weights: programs.Weights, *arrays: Any) -> Any:
         return self.compiler.get(key, self._trace)(weights.leaves, *arrays)
 
-    def _trace(self, key: TrunkInput | SamplerInput | LogitsOf | str) -> Traced:
+    def _trace(self, key: TrunkInput | SamplerInput | TileOf | str) -> Traced:
         def trace(function: Any, weights: programs.Weights, *arrays: Any, donate: tuple[int, ...] = ()) -> Traced:
             return programs.per_rank(function, self.mesh, weights, donate).trace(weights.leaves, *arrays)
 
-        def trunk_result(layout: TrunkInput, index: int) -> jax.ShapeDtypeStruct:
-            result = self.compiler.trace(layout, self._trace).out_info[index]
+        def result_of(key: TrunkInput | TileOf, index: int = 0) -> jax.ShapeDtypeStruct:
+            results = self.compiler.trace(key, self._trace).out_info
+            result = results[index] if isinstance(key, TrunkInput) else results
             return self._abstract(result.shape[1:], result.dtype)
 
         slots = self.limits.slots + 1
@@ -165,11 +214,17 @@ class Runner:
                 trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, options=self.options)
                 return trace(trunk, self.weights, self.cache_shapes, newest, self._abstract((key.size,)), donate=(0,))
             case SamplerInput():
-                arrays = newest, seen, trunk_result(self.decodes[0], 1), self._abstract((key.size,))
+                arrays = newest, seen, result_of(self.decodes[0], 1), self._abstract((key.size,))
                 return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=(0, 1))
-            case LogitsOf():
-                return trace(programs.logits_tile, self.head, trunk_result(key.layout, 2), scalar)
-        return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=(0,))
+            case TileOf():
+                take = partial(programs.take_tile, rows=self.tile_rows)
+                return trace(take, self.head, result_of(key.layout, 2), scalar)
+        if key == SET_SEEN:
+            return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=(0,))
+        tile = result_of(TileOf(self.decodes[0]))
+        if key == TILE_LOGITS:
+            return trace(programs.tile_logits, self.head, tile)
+        return trace(programs.tile_scores, self.head, tile, self._abstract((self.tile_rows,)), scalar)
 
     def _abstract(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.mesh.shape["dp"], *shape), dtype, sharding=self.by_rank)

@@ -1,17 +1,20 @@
 """What a user asks of one generation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dsa_jax.engine.checks import check_flag, check_integer, check_number, is_integer, refuse
+from dsa_jax.text.json_values import MAX_SCHEMA_CHARACTERS, as_schema
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # Stop strings are searched on the thread that serves every request.
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`."""
+    """Penalties, `logit_bias` and any constraint apply first, then the temperature, `top_k`, `top_p` and `min_p`."""
 
     max_tokens: int | None = 16  # None runs to the end of the context.
     temperature: float = 1.0  # 0 is greedy.
@@ -26,6 +29,11 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: bool | int | None = None  # True or 0 for the chosen tokens'; n for the n likeliest tokens' as well.
+    logit_bias: Mapping[int, float] | None = None  # Token id to what is added to its logit.
+    # At most one constraint. It starts after any reasoning.
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -56,3 +64,25 @@ class SamplingParams:
         # Copies, so that the caller's lists can change while a request runs.
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(int, ids)))
+        self._check_biases()
+        self._check_constraint()
+
+    def _check_biases(self) -> None:
+        biases = self.logit_bias
+        if biases is None:
+            return
+        if not (isinstance(biases, Mapping) and len(biases) <= MAX_BIASES and all(map(is_integer, biases))):
+            refuse("logit_bias", biases, f"a map from up to {MAX_BIASES} token ids to numbers")
+        for bias in biases.values():
+            check_number("logit_bias", bias, -100, 100)
+        object.__setattr__(self, "logit_bias", {int(token): float(bias) for token, bias in biases.items()})
+
+    def _check_constraint(self) -> None:
+        given = [name for name in ("json_schema", "regex", "structural_tag") if getattr(self, name) is not None]
+        if len(given) > 1:
+            refuse(given[1], getattr(self, given[1]), f"either it or {given[0]}")
+        for name in given:
+            if name != "regex":
+                object.__setattr__(self, name, as_schema(name, getattr(self, name)))
+            elif not isinstance(self.regex, str) or not 0 < len(self.regex) <= MAX_SCHEMA_CHARACTERS:
+                refuse("regex", self.regex, f"a string of 1 to {MAX_SCHEMA_CHARACTERS} characters")

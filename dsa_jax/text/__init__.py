@@ -1,1 +1,1 @@
-"""Text to ids, and ids to text."""
+"""Text to ids and back: tokenizers, chat prompts, reply parsers and grammars."""

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import tokenizers
@@ -33,7 +34,7 @@ class WindowDecoder:
     """For other vocabularies, where a token's text can depend on the token before it."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, skipped: Callable[[int], bool]) -> None:
-        self._tokenizer, self._skipped = tokenizer, skipped
+        self._decode, self._skipped = partial(tokenizer.decode, skip_special_tokens=False), skipped
         self._sent: list[int] = []
         self._held: list[int] = []
 
@@ -42,10 +43,10 @@ class WindowDecoder:
             return ""
         self._held.append(token)
         # Four tokens finish any character, but two in a row can share a token.
-        unfinished = self._tokenizer.decode(self._held).endswith("\ufffd") and len(self._held) < 16
+        unfinished = self._decode(self._held).endswith("\ufffd") and len(self._held) < 16
         return "" if unfinished else self.flush()
 
     def flush(self) -> str:
-        text = self._tokenizer.decode(self._sent + self._held)[len(self._tokenizer.decode(self._sent)) :]
+        text = self._decode(self._sent + self._held)[len(self._decode(self._sent)) :]
         self._sent, self._held = self._held, []
         return text

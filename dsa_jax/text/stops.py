@@ -17,12 +17,12 @@ class StopStrings:
         if matches:
             self.found = True
             return text[: min(matches)[1]]
-        cut = len(text) if last else min((_partial_match(text, stop) for stop in self.stops), default=len(text))
+        cut = len(text) if last else min((partial_match(text, stop) for stop in self.stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -46,6 +46,15 @@ def test_the_pool_is_never_more_than_the_running_requests_can_use():
     assert plan(max_running_requests=3, context_length=1000, max_total_tokens=10**12).pages == 12
 
 
+def test_mem_fraction_static_is_the_share_for_weights_and_caches():
+    for fraction in 0.6, 0.7:
+        pool = plan(mem_fraction_static=fraction).pages * 256 * 4 * (576 * 2 + 128 + 4)
+        assert 0 < fraction * 60 * GIB - memory.weight_bytes(model("DeepSeek-V3.2", 4)) - pool < 0.05 * GIB
+    with pytest.raises(ValueError, match="mem_fraction_static=0.1 .* at least") as error:
+        plan(mem_fraction_static=0.1)
+    assert plan(mem_fraction_static=float(str(error.value).split("at least ")[1].split(",")[0])).pages > 0
+
+
 def test_the_pool_caps_the_context():
     limits = plan(max_total_tokens=1000, context_length=4096)
     assert (limits.pages, limits.context) == (4, 1000)
@@ -107,6 +116,7 @@ def test_auto_dtype_follows_the_config(raw, dtype):
         ({"max_running_requests": 0}, "1 or more"),
         ({"chunked_prefill_size": 1.5}, "an integer"),
         ({"context_length": 10**6}, "8192"),
+        ({"mem_fraction_static": 90}, "to 1"),
         ({"warmup": "no"}, "false"),
         ({"tp_size": 2}, "tp_size=1"),
         ({"dp_size": 2}, "dp_size=1"),

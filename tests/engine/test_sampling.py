@@ -89,6 +89,8 @@ def test_likeliest_is_a_stable_sort(count):
         "stop": ["", [""], [1], 3, ["a"] * 65, "a" * 1025],
         "stop_token_ids": [[-1], ["a"], 3],
         "ignore_eos": ["no", 1],
+        "logit_bias": [[1], {"1": 1}, {1: 101}, {1: float("nan")}, dict.fromkeys(range(1025), 1)],
+        "regex": ["", 1],
         "logprobs": [-1, 21, 0.5],
     }.items(),
 )

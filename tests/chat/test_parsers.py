@@ -1,0 +1,191 @@
+"""Replies are written here from known parts, so the parts are the expected result."""
+
+import json
+import random
+import re
+import sys
+from itertools import pairwise
+
+import pytest
+
+from dsa_jax.text import parsers
+from dsa_jax.text.chat import Tools
+from dsa_jax.text.parsers import ReplyParser
+
+FAMILIES = ["v3.1", "v3.2", "v4", "glm"]
+PROPERTIES = {
+    "s": {"type": "string"},
+    "é>": {"$ref": "#/$defs/text"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "n": {"type": "number"},
+    "list": {"type": "array"},
+}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"text": {"type": "string"}}}
+FUNCTIONS = {name: {"name": name, "parameters": PARAMETERS} for name in ("f", "f.two")}
+PROSE = [
+    "a",
+    " ",
+    "\n",
+    "\n\n",
+    "<",
+    "</",
+    ">",
+    '"',
+    "\\",
+    "世界",
+    "🧑‍🚀",
+    "<b>",
+    "</thin",
+    "<tool_",
+    "{",
+    "12",
+    "true",
+]
+MARKUP = ["</think>", "<think>", '<｜DSML｜invoke name="f">', "</｜DSML｜invoke>", "</｜DSML｜param", "<tool_call>"]
+MARKUP += ["</tool_call>", "<arg_key>", "</arg_", "<｜tool▁sep｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>"]
+
+
+def write(family, calls):
+    """The text before the first call, each call, and the text after the last."""
+
+    def spell(value):
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    def one(name, values):
+        if family == "v3.1":
+            return f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{spell(values)}<｜tool▁call▁end｜>"
+        if family == "glm":
+            pairs = "".join(f"<arg_key>{k}</arg_key><arg_value>{spell(v)}</arg_value>" for k, v in values.items())
+            return f"<tool_call>{name}{pairs}</tool_call>"
+        line = '<｜DSML｜parameter name="{}" string="{}">{}</｜DSML｜parameter>\n'
+        lines = "".join(line.format(k, spell(isinstance(v, str)), spell(v)) for k, v in values.items())
+        return f'\n<｜DSML｜invoke name="{name}">\n{lines}</｜DSML｜invoke>'
+
+    block = "｜DSML｜function_calls" if family == "v3.2" else "｜DSML｜tool_calls"
+    ends = {"v3.1": ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"), "glm": ("", "")}
+    before, after = ends.get(family, (f"\n\n<{block}>", f"\n</{block}>")) if calls else ("", "")
+    return [before, *(one(*call) for call in calls), after]
+
+
+def parse(family, pieces, reasoning=False, functions=FUNCTIONS, parallel=True, constrained=False):
+    parser = ReplyParser(Tools(family, functions, parallel=parallel), reasoning, constrained)
+    deltas = [parser.push(piece, last=i == len(pieces) - 1) for i, piece in enumerate(pieces)]
+    calls = [call for delta in deltas for call in delta.calls]
+    assert len({call["id"] for call in calls if re.fullmatch("call_[0-9a-f]{24}", call["id"])}) == len(calls)
+    found = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
+    return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), found
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_cutting_gives_the_parts_that_the_reply_was_made_of(family):
+    rng = random.Random(family)
+
+    def text(words):
+        return "".join(rng.choices(words, k=rng.randint(0, 6)))
+
+    def arguments():
+        values = {"s": text(PROSE + MARKUP), "é>": text(PROSE), "maybe": rng.choice([None, "12", "a"])}
+        values |= {"n": rng.choice([1, -2.5]), "list": [text(PROSE + MARKUP), {"a": None}]}
+        return dict(rng.sample(list(values.items()), rng.randint(0, 5)))
+
+    def cuttings(reply):
+        cuts = sorted(rng.choices(range(len(reply) + 1), k=rng.randint(1, 12)))
+        return [*reply, ""], [reply[a:b] for a, b in pairwise([0, *cuts, len(reply)])]
+
+    for _ in range(200):
+        thinks, content = rng.random() < 0.5, text(PROSE)
+        reasoning, calls = text(PROSE) * thinks, [(rng.choice(list(FUNCTIONS)), arguments()) for _ in range(4)]
+        calls = calls[: rng.randint(0, 4)]
+        head, parts = reasoning + "</think>" * thinks + content, write(family, calls)
+        reply = head + "".join(parts)
+        for pieces in [reply], *cuttings(reply):
+            assert parse(family, pieces, thinks) == (reasoning, content, calls)
+
+        short = reply[: rng.randint(0, len(reply))]
+        whole = parse(family, [short], thinks)
+        closed = sum(len(head + "".join(parts[: i + 2])) <= len(short) for i in range(len(calls)))
+        assert whole[2] == calls[:closed] and "｜" not in whole[1]
+        assert all(parse(family, pieces, thinks) == whole for pieces in cuttings(short))
+
+        noise = text(PROSE + MARKUP + parts) + text(MARKUP + parts)
+        assert all(parse(family, pieces, thinks) == parse(family, [noise], thinks) for pieces in cuttings(noise))
+
+
+def dsml(text):
+    return text.replace("</", "</｜DSML｜").replace("[", "<｜DSML｜")
+
+
+@pytest.mark.parametrize(
+    ("family", "reply", "content", "calls"),
+    [
+        ("v4", dsml('a[invoke name="f"/> [invoke name="f">{"n": 1}</invoke>b'), "ab", [("f", {}), ("f", {"n": 1})]),
+        ("v4", dsml('[invoke name="g"></invoke>[invoke name="f">[invoke name="f"></invoke>'), "", [("f", {})]),
+        (
+            "v4",
+            dsml('[invoke name="f">[parameter name="n" string="false">NaN</parameter></invoke>'),
+            "",
+            [("f", {"n": "NaN"})],
+        ),
+        (
+            "glm",
+            "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>x</arg_value>\n</tool_call>\n",
+            "",
+            [("f", {"n": "x"})],
+        ),
+        ("glm", "<tool_call>f<arg_key>new</arg_key><arg_value>[1]</arg_value></tool_call>", "", [("f", {"new": [1]})]),
+        ("glm", '<tool_call>f<arg_key>s</arg_key><arg_value>"a"</arg_value></tool_call>', "", [("f", {"s": '"a"'})]),
+        ("v3.1", bad := "a<｜tool▁call▁begin｜>f<｜tool▁sep｜>{<｜tool▁call▁end｜>", bad, []),
+    ],
+)
+def test_loose_and_broken_calls(family, reply, content, calls):
+    assert parse(family, [reply]) == parse(family, list(reply)) == ("", content, calls)
+
+
+def test_where_reasoning_ends_and_which_calls_count():
+    call = "<tool_call>f</tool_call>"
+    assert parse("glm", ["r" + call], reasoning=True) == ("r", "", [("f", {})])
+    assert parse("glm", ["r" + call], reasoning=True, constrained=True) == ("r" + call, "", [])
+    assert parse("glm", [call * 2], parallel=False) == ("", "", [("f", {})])
+    assert parse("glm", [f"a</think>{call}"], functions={}) == ("", f"a</think>{call}", [])
+
+
+def test_text_is_held_back_only_while_it_could_be_a_marker():
+    parser = ReplyParser(Tools("v4", FUNCTIONS), reasoning=False)
+    assert [parser.push(piece).content for piece in ("a\n", "\n<", "b", "c")] == ["a", "", "\n\n<b", "c"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("piece", [3, 10**9], ids=["streamed", "whole"])
+def test_work_is_linear_in_the_length(family, piece, monkeypatch):
+    """Work is the lines that run, and the characters that are searched or carried from one piece to the next."""
+    pattern, work = parsers._pattern, {}
+
+    class Counting:
+        def __init__(self, markers):
+            self.pattern = pattern(markers)
+
+        def search(self, text, start):
+            found = self.pattern.search(text, start)
+            work["characters"] += (found.end() if found else 2 * len(text)) - start
+            return found
+
+    def count_lines(frame, event, argument):
+        work["lines"] += 1
+        return count_lines
+
+    def measure(n):
+        calls = [("f", {"s": "</" * 10 * n}), *[("f", {"n": 1})] * n]
+        reply = "<" * 10 * n + "</think>" + "\n" * 10 * n + "".join(write(family, calls))
+        work.update(characters=0, lines=0)
+        previous = sys.gettrace()
+        sys.settrace(count_lines)
+        try:
+            result = parse(family, [reply[i : i + piece] for i in range(0, len(reply), piece)], reasoning=True)
+        finally:
+            sys.settrace(previous)
+        assert result[2] == calls
+        return dict(work)
+
+    monkeypatch.setattr(parsers, "_pattern", Counting)
+    small, large = measure(10), measure(80)
+    assert all(0 < large[kind] < 9 * small[kind] for kind in work)
