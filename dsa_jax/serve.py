@@ -36,7 +36,9 @@ def serve(argv: Sequence[str] | None) -> None:
         engine = Engine(flags.model, options)
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
-            server = uvicorn.Server(uvicorn.Config(create_app(engine, name), log_level="warning", lifespan="off"))
+            _ = engine.chat  # Its files are read now, so that a fault in them is not blamed on a request.
+            app = create_app(engine, name, flags.api_key, flags.max_queued_requests)
+            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
             # A second Ctrl-C cancels the open requests, and each would log a traceback.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
             listener.listen()

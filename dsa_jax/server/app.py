@@ -3,92 +3,146 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from dsa_jax.engine.engine import Engine
-from dsa_jax.server import completions
-from dsa_jax.server.job import Job
+from dsa_jax.engine.outputs import Delta
+from dsa_jax.server import tokens
+from dsa_jax.server.chat import Chat
+from dsa_jax.server.completions import Completions
+from dsa_jax.server.exchange import Exchange, Json
+from dsa_jax.server.generate import Generate
+from dsa_jax.server.guards import RequireKey, error_body, error_response, json_response, read_body
+from dsa_jax.server.job import Job, Places
+from dsa_jax.server.metrics import Metrics, load
+from dsa_jax.text.json_values import loads
 
-MAX_BODY_BYTES = 32 * 2**20  # A prompt of a million tokens takes about 10 MiB.
+MAX_QUEUED_REQUESTS = 4096
+LARGE_BODY_BYTES = 2**18
 
 
-def create_app(engine: Engine, name: str) -> FastAPI:
-    app, created = FastAPI(openapi_url=None), int(time.time())
+def create_app(
+    engine: Engine, name: str, api_key: str | None = None, max_queued_requests: int = MAX_QUEUED_REQUESTS
+) -> FastAPI:
+    app, created, driver = FastAPI(openapi_url=None), int(time.time()), engine.driver
+    metrics, places = Metrics(driver.scheduler), Places(engine.limits.slots + max_queued_requests)
+    # Large bodies have threads of their own, so they hold up no small one, and few are tokenised at once.
+    large_bodies = ThreadPoolExecutor(2, "dsa-jax large bodies")
+    if api_key:
+        app.add_middleware(RequireKey, key=api_key)
 
     @app.exception_handler(HTTPException)
-    async def refused(request: Request, error: HTTPException) -> Response:
-        return JSONResponse(_error_body(error), error.status_code, error.headers)
+    @app.exception_handler(ValueError)
+    async def refused(request: Request, error: HTTPException | ValueError) -> Response:
+        return error_response(error)
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=499)
 
     def check_alive() -> None:
-        if engine.driver.failure:
-            raise HTTPException(503, engine.driver.failure)
+        if driver.failure:
+            raise HTTPException(503, driver.failure)
+
+    async def work_on[T](body: bytes, work: Callable[[], T]) -> T:
+        threads = large_bodies if len(body) > LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    async def generate(kind: Callable[[Engine, str, Any], Exchange], http: Request) -> Response:
+        check_alive()
+        job = Job(driver, places, metrics)
+        try:
+            job.hold(1)
+            body = await read_body(http)
+            exchange = await work_on(body, lambda: kind(engine, name, loads("the body", body)))
+            job.hold(exchange.sequences)
+            job.start(await work_on(body, partial(exchange.requests, job.emit)), http.receive)
+        except BaseException:
+            job.hold(0)
+            raise
+        if exchange.stream:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(_events(job, exchange), media_type="text/event-stream", headers=headers)
+        sequences: list[list[Delta]] = [[] for _ in range(exchange.sequences)]
+        async for deltas in job.deltas():
+            for delta in deltas:
+                sequences[delta.prompt].append(delta)
+        return await work_on(body, lambda: json_response(exchange.whole(sequences)))
+
+    async def convert(route: Callable[[Engine, Any], Json], http: Request) -> Response:
+        body = await read_body(http)
+        return await work_on(body, lambda: json_response(route(engine, loads("the body", body))))
+
+    for path, endpoint in {
+        "/v1/chat/completions": partial(generate, Chat),
+        "/v1/completions": partial(generate, Completions),
+        "/generate": partial(generate, Generate),
+        "/tokenize": partial(convert, tokens.tokenize),
+        "/detokenize": partial(convert, tokens.detokenize),
+    }.items():
+        app.add_route(path, endpoint, ["POST"])
 
     @app.get("/health")
     async def health() -> Response:
         check_alive()
-        return JSONResponse({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/v1/models")
     async def models() -> Response:
         card = {"id": name, "object": "model", "created": created, "owned_by": "dsa-jax"}
-        return JSONResponse({"object": "list", "data": [card | {"max_model_len": engine.limits.context}]})
+        return json_response({"object": "list", "data": [card | {"max_model_len": engine.limits.context}]})
 
-    @app.post("/v1/completions")
-    async def complete(http: Request) -> Response:
-        check_alive()
-        body, job = await _read_body(http), Job(engine)
-        try:
-            request = completions.parse(body)
-            await job.start(request.prompts, request.params, http.receive)
-        except ValueError as error:
-            raise HTTPException(400, str(error)) from None
-        reply = completions.Reply(request, name, engine.tokenizer, sum(r.prompt_length for r in job.requests))
-        if request.stream:
-            headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(_events(job, reply), media_type="text/event-stream", headers=headers)
-        deltas = [delta async for delta in job.deltas()]
-        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(deltas)))
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        tokenizer = engine.need_tokenizer("/tokenizer_info")
+        return json_response({"bos_token": tokenizer.bos_text, "eos_token": tokenizer.eos_text})
+
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        limits, options = engine.limits, json.loads(json.dumps(asdict(engine.options), default=str))
+        chosen = {"context_length": limits.context, "max_total_tokens": limits.pages * limits.page_size}
+        chosen |= {"max_running_requests": limits.slots, "chunked_prefill_size": limits.chunk}
+        server = {"served_model_name": name, "max_queued_requests": max_queued_requests}
+        return json_response(options | chosen | server | {"internal_states": [load(driver.scheduler)]})
+
+    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    async def flush_cache() -> Response:
+        return json_response({"status": "ok", "message": "nothing is kept between requests"})
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     return app
 
 
-async def _read_body(http: Request) -> bytes:
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-    return bytes(body)
+async def _events(job: Job, exchange: Exchange) -> AsyncIterator[str]:
+    def write(deltas: Sequence[Delta]) -> str:
+        return "".join(map(_event, exchange.chunks(deltas)))
 
-
-async def _events(job: Job, reply: completions.Reply) -> AsyncIterator[str]:
     try:
-        async for delta in job.deltas():
-            yield _event(reply.chunk(delta))
-        if reply.request.include_usage:
-            yield _event(reply.usage_chunk())
+        async for deltas in job.deltas():
+            yield await asyncio.to_thread(write, deltas) if exchange.repeats_prompt else write(deltas)
+        for chunk in exchange.last_chunks():
+            yield _event(chunk)
     except ClientDisconnect:
         return
-    except HTTPException as error:  # The status line has already gone.
-        yield _event(_error_body(error))
+    except (HTTPException, ValueError) as error:  # The status line has already gone.
+        yield _event(error_body(error))
     yield "data: [DONE]\n\n"
 
 
-def _event(data: dict[str, Any]) -> str:
+def _event(data: Json) -> str:
     # In ASCII, because some clients also split lines at U+0085 and U+2028.
     return f"data: {json.dumps(data)}\n\n"
-
-
-def _error_body(error: HTTPException) -> dict[str, Any]:
-    kind = "invalid_request_error" if error.status_code < 500 else "server_error"
-    return {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}

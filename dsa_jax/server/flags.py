@@ -1,12 +1,86 @@
-"""The server's command line."""
+"""The server's command line, and all that lets a command written for SGLang or vLLM run here."""
 
 import argparse
 import json
+import logging
+import os
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from dsa_jax.engine.options import Options
+from dsa_jax.server.app import MAX_QUEUED_REQUESTS
+
+logger = logging.getLogger(__name__)
+
+# Other names for our flags, and for their values.
+ALIASES = {
+    "tp_size": "--tp --tensor-parallel-size -tp",
+    "dp_size": "--dp --data-parallel-size",
+    "ep_size": "--ep --expert-parallel-size",
+    "hf_overrides": "--json-model-override-args",
+    "context_length": "--max-model-len",
+    "max_running_requests": "--max-num-seqs",
+    "chunked_prefill_size": "--max-num-batched-tokens",
+    "mem_fraction_static": "--gpu-memory-utilization",
+    "disable_radix_cache": "--no-enable-prefix-caching",
+}
+VALUES = {
+    "dtype": {"bf16": "bfloat16", "float": "float32"},
+    "kv_cache_dtype": {"bf16": "bfloat16", "fp8": "fp8_e4m3"},
+    "load_format": {"safetensors": "auto"},
+}
+
+
+class Foreign(NamedTuple):
+    """A flag that changes nothing here. It takes no value, a number, any word, or one of a list."""
+
+    takes: type | list[str] | None
+    instead: str
+
+
+_KERNELS = "our own kernels are used; --kernel-backend chooses among them"
+_BUCKETS = "every step is a compiled XLA program, for any batch up to --max-running-requests"
+_PARSERS = "replies are always parsed, in the syntax of the checkpoint's own format"
+_ONE_DEVICE = "the model runs on one device"
+_SPARSE = ["auto", "flashmla_sparse", "flashmla_kv", "flashmla_auto", "fa3", "tilelang", "aiter", "trtllm"]
+_ATTENTION = ["dsa", "dsv4", "fa3", "fa4", "flashinfer", "flashmla", "triton", "trtllm_mla", "cutlass_mla", "aiter"]
+FOREIGN = {
+    "--trust-remote-code": Foreign(None, "no code from a checkpoint is ever run, and none is needed"),
+    "--attention-backend": Foreign([*_ATTENTION, "nsa"], _KERNELS),
+    "--prefill-attention-backend": Foreign([*_ATTENTION, "nsa"], _KERNELS),
+    "--decode-attention-backend": Foreign([*_ATTENTION, "nsa"], _KERNELS),
+    "--dsa-prefill-backend": Foreign(_SPARSE, _KERNELS),
+    "--dsa-decode-backend": Foreign(_SPARSE, _KERNELS),
+    "--dsa-topk-backend": Foreign(["sgl-kernel", "torch", "flashinfer"], _KERNELS),
+    "--dsa-paged-mqa-logits-backend": Foreign(["auto", "deepgemm", "cutedsl", "aiter"], _KERNELS),
+    "--moe-runner-backend": Foreign(str, _KERNELS),
+    "--sampling-backend": Foreign(str, "sampling is compiled by XLA"),
+    "--grammar-backend": Foreign(str, "constraints use llguidance"),
+    "--disable-flashinfer-autotune": Foreign(None, "FlashInfer is not used, and our kernels' tiles follow from shapes"),
+    "--cuda-graph-max-bs": Foreign(int, _BUCKETS),
+    "--disable-cuda-graph": Foreign(None, _BUCKETS),
+    "--enforce-eager": Foreign(None, _BUCKETS),
+    "--page-size": Foreign(int, "pages hold 256 tokens"),
+    "--dsa-prefill-cp-mode": Foreign(["in-seq-split", "round-robin-split"], f"{_ONE_DEVICE}, so no prefill is split"),
+    "--enable-dp-lm-head": Foreign(None, f"{_ONE_DEVICE}, which holds the whole head"),
+    "--moe-a2a-backend": Foreign(str, f"{_ONE_DEVICE}, where tokens reach their experts by a grouped matmul"),
+    "--disaggregation-mode": Foreign(["null"], "one server does both prefill and decoding"),
+    "--disaggregation-transfer-backend": Foreign(str, "one server does both prefill and decoding"),
+    "--tool-call-parser": Foreign(str, _PARSERS),
+    "--reasoning-parser": Foreign(str, _PARSERS),
+    "--enable-auto-tool-choice": Foreign(None, _PARSERS),
+    "--tokenizer-mode": Foreign(str, "the tokenizer and the prompt format follow from the checkpoint"),
+    "--enable-metrics": Foreign(None, "/metrics is always served"),
+    "--enable-cache-report": Foreign(None, "usage always reports cached tokens"),
+}
+RENAMED = "--nsa-prefill-backend", "--nsa-decode-backend", "--nsa-prefill-cp-mode"
+RENAMED_SWITCH = "--enable-nsa-prefill-context-parallel"
+FOREIGN_VARIABLES = {
+    "SGLANG_DSA_FUSE_TOPK": _KERNELS,
+    "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "a sparse model attends by top-k at every length",
+    "SGLANG_DSA_HIP_DISABLE_PRESHUFFLE": _KERNELS,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -15,26 +89,116 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options]:
+    parser = _parser()
+    flags = parser.parse_args(argv)
+    if flags.model and flags.positional_model:
+        parser.error("the model is given twice")
+    if flags.api_key is not None and not flags.api_key.strip():
+        parser.error("--api-key is empty")
+    if flags.max_queued_requests < 0:
+        parser.error("--max-queued-requests must be 0 or more")
+    flags.model = flags.model or flags.positional_model
+    _rename(vars(flags))
+    _translate(flags)
+    _read_environment(flags)
+    for flag, (_, instead) in FOREIGN.items():
+        if (value := getattr(flags, _dest(flag))) is not None:
+            logger.info("%s has no effect: %s", flag if value is True else f"{flag} {value}", instead)
+    given = {option.name: getattr(flags, option.name) for option in fields(Options)}
+    return flags, Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def _parser() -> _Parser:
     # No abbreviations: each would break when a flag with the same beginning is added.
     parser = _Parser(prog="python -m dsa_jax.serve", description="Serve a model with OpenAI's API.", allow_abbrev=False)
-    parser.add_argument("--model", help="Hugging Face folder or hub id (default: a tiny V4 with random weights)")
-    parser.add_argument("--served-model-name", metavar="NAME", help="the name in replies (default: --model)")
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=30000, help="0 picks a free one (default: %(default)s)")
+    add = parser.add_argument
+    add("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    add("--model", "--model-path", help="Hugging Face folder or hub id (default: a tiny V4 with random weights)")
+    add("--served-model-name", metavar="NAME", help="the name in replies (default: --model)")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=30000, help="0 picks a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="require this bearer key on every route but /health")
+    add("--max-queued-requests", type=int, default=MAX_QUEUED_REQUESTS, metavar="N", help="default: %(default)s")
     for option in fields(Options):
-        kind = option.metadata["kind"]
-        how: dict[str, Any] = {"type": kind, "choices": option.metadata.get("choices")}
-        if kind is int:
-            how["metavar"] = "N"
-        elif kind is dict:
+        kind, choices = option.metadata["kind"], option.metadata.get("choices")
+        how: dict[str, Any] = {"type": kind, "metavar": "N" if kind is int else choices and f"{{{','.join(choices)}}}"}
+        if kind is dict:
             how = {"type": _json, "metavar": "JSON"}
         elif kind is bool:
             how = {"action": argparse.BooleanOptionalAction if option.default is None else "store_true"}
-        flag = "--" + option.name.replace("_", "-")
-        parser.add_argument(flag, default=option.default, help=option.metadata["about"], **how)
+        names = "--" + option.name.replace("_", "-"), *ALIASES.get(option.name, "").split()
+        add(*names, default=None, help=option.metadata["about"], **how)
     parser.set_defaults(warmup=True)
-    flags = parser.parse_args(argv)
-    return flags, Options(**{option.name: getattr(flags, option.name) for option in fields(Options)})
+    add("--attn-dp-size", type=int, metavar="N", help="the same as --dp-size N --enable-dp-attention")
+
+    add = parser.add_argument_group("accepted for SGLang's and vLLM's sake, with no effect").add_argument
+    for flag, (takes, instead) in FOREIGN.items():
+        add(flag, help=instead, **_taking(takes))
+    for old in RENAMED:
+        add(old, help=argparse.SUPPRESS, **_taking(FOREIGN[old.replace("nsa", "dsa")].takes))
+    add(RENAMED_SWITCH, help=argparse.SUPPRESS, **_taking(None))
+    return parser
+
+
+def _taking(takes: type | list[str] | None) -> dict[str, Any]:
+    if takes is None:
+        return {"action": "store_true", "default": None}
+    return {"metavar": "X"} | ({"choices": takes} if isinstance(takes, list) else {"type": takes})
+
+
+def _rename(given: dict[str, Any]) -> None:
+    for old in *RENAMED, RENAMED_SWITCH:
+        new = old.replace("nsa", "dsa")
+        if (value := given.pop(_dest(old))) is not None:
+            _warn_renamed(old, new, given[_dest(new)] is not None)
+            given[_dest(new)] = given[_dest(new)] or value
+    for flag in FOREIGN:
+        if flag.endswith("attention-backend") and given[_dest(flag)] == "nsa":
+            _warn_renamed(f"{flag} nsa", f"{flag} dsa", both=False)
+            given[_dest(flag)] = "dsa"
+
+
+def _translate(flags: argparse.Namespace) -> None:
+    for name, spellings in VALUES.items():
+        setattr(flags, name, spellings.get(getattr(flags, name), getattr(flags, name)))
+    if flags.attn_dp_size not in (None, 1):
+        flags.dp_size, flags.enable_dp_attention = flags.attn_dp_size, True
+    if flags.chunked_prefill_size == -1:
+        logger.info("--chunked-prefill-size -1 has no effect: prefill is always chunked, here at the default size")
+        flags.chunked_prefill_size = None
+
+
+def _read_environment(flags: argparse.Namespace) -> None:
+    """A flag wins over a variable."""
+    if (gathers := _switch("SGLANG_OPT_DSV4_NONPAGED_INDEXER")) is not None and flags.indexer_path is None:
+        flags.indexer_path = "contiguous" if gathers else "paged"
+        logger.info("SGLANG_OPT_DSV4_NONPAGED_INDEXER is taken as --indexer-path %s", flags.indexer_path)
+    if _switch("SGLANG_RADIX_FORCE_MISS"):
+        flags.disable_radix_cache = True
+        logger.info("SGLANG_RADIX_FORCE_MISS is taken as --disable-radix-cache")
+    for name, instead in FOREIGN_VARIABLES.items():
+        if (old := name.replace("_DSA_", "_NSA_")) in os.environ:
+            _warn_renamed(old, name, both=name in os.environ)
+        if (value := os.environ.get(name, os.environ.get(old))) is not None:
+            logger.info("%s=%s has no effect: %s", name, value, instead)
+    for name in os.environ:
+        if name.startswith(("SGLANG_DSA_", "SGLANG_NSA_")) and name.replace("_NSA_", "_DSA_") not in FOREIGN_VARIABLES:
+            logger.warning("%s has no counterpart here, and is ignored", name)
+
+
+def _switch(variable: str) -> bool | None:
+    value = os.environ.get(variable, "").lower()
+    if value not in ("", "1", "true", "yes", "y", "0", "false", "no", "n"):
+        raise ValueError(f"{variable}={value!r} is not valid; use 1 or 0")
+    return value[0] in "1ty" if value else None
+
+
+def _warn_renamed(old: str, new: str, both: bool) -> None:
+    logger.warning("%s is deprecated; use %s%s", old, new, ", which is also given and wins" if both else "")
+
+
+def _dest(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def _json(text: str) -> Any:

@@ -1,49 +1,87 @@
 """Carries one HTTP request's tokens from the driver's thread to the event loop, for as long as its client listens."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.driver import Driver, Listener
 from dsa_jax.engine.outputs import Delta
-from dsa_jax.engine.sampling_params import SamplingParams
+from dsa_jax.engine.request import Request
+from dsa_jax.server.metrics import Metrics
 
 _watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
 
 
-class Job:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+@dataclass
+class Places:
+    """One for each open sequence, running or not. Only the event loop touches them."""
 
-    async def start(self, prompts: Sequence[Any], params: SamplingParams, receive: Receive) -> None:
-        # On another thread, so that tokenising a long prompt stalls no stream.
-        self.requests = await asyncio.to_thread(self.engine.generations, prompts, [params] * len(prompts), self._emit)
-        self.engine.driver.submit(self.requests)
+    size: int
+    used: int = 0
+
+
+class Job:
+    def __init__(self, driver: Driver, places: Places, metrics: Metrics) -> None:
+        self._driver, self._places, self._metrics = driver, places, metrics
+        self._loop, self._arrival = asyncio.get_running_loop(), time.monotonic()
+        self._results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._requests: list[Request] = []
+        self._latest: dict[int, float] = {}  # When each sequence last got a token.
+        self._held = 0
+
+    def hold(self, count: int) -> None:
+        """Changes the number of places that this job holds."""
+        places, others = self._places, self._places.used - self._held
+        if others + count > places.size:
+            detail = f"{others} sequences are open, this request adds {count}, and the limit is {places.size}"
+            raise HTTPException(429, f"the queue is full: {detail} (max_queued_requests)", {"Retry-After": "1"})
+        places.used, self._held = others + count, count
+
+    def start(self, requests: dict[Request, Listener], receive: Receive) -> None:
+        self._requests = list(requests)
+        self._driver.submit(requests)
         watcher = asyncio.create_task(self._watch(receive))
         _watchers.add(watcher)
         watcher.add_done_callback(_watchers.discard)
 
-    async def deltas(self) -> AsyncIterator[Delta]:
-        unfinished = len(self.requests)
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """All that have arrived, whenever there are any."""
+        unfinished = len(self._requests)
         while unfinished:
-            result = await self._results.get()
-            if isinstance(result, ClientDisconnect):
-                raise result
-            if isinstance(result, Exception):
-                raise HTTPException(503 if self.engine.driver.failure else 500, str(result))
-            unfinished -= bool(result.finish_reason)
-            yield result
+            results = [await self._results.get(), *(self._results.get_nowait() for _ in range(self._results.qsize()))]
+            deltas = [result for result in results if isinstance(result, Delta)]
+            unfinished -= sum(bool(delta.finish_reason) for delta in deltas)
+            if deltas:
+                yield deltas
+            for error in results:
+                if isinstance(error, ClientDisconnect | ValueError):
+                    raise error
+                if isinstance(error, Exception):
+                    raise HTTPException(503 if self._driver.failure else 500, str(error))
 
-    def _emit(self, result: Delta | Exception) -> None:
+    def emit(self, result: Delta | Exception) -> None:
         with suppress(RuntimeError):  # The loop closes before the driver does.
-            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+            self._loop.call_soon_threadsafe(self._arrive, result, time.monotonic())
+
+    def _arrive(self, result: Delta | Exception, now: float) -> None:
+        self._results.put_nowait(result)
+        if isinstance(result, Exception):
+            return
+        if result.prompt in self._latest:
+            self._metrics.between_tokens.observe(now - self._latest[result.prompt])
+        else:
+            self._metrics.first_token.observe(now - self._arrival)
+            self._metrics.prompt_tokens.inc(self._requests[result.prompt].prompt_length)
+        self._metrics.generated_tokens.inc()
+        self._latest[result.prompt] = now
+        if result.finish_reason and self._held:
+            self.hold(self._held - 1)
 
     async def _watch(self, receive: Receive) -> None:
         """ASGI also reports a disconnect once the reply is sent, so this cleans up however the request ends."""
@@ -51,5 +89,6 @@ class Job:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            self.engine.driver.abort(self.requests)
+            self._driver.abort(self._requests)
             self._results.put_nowait(ClientDisconnect())
+            self.hold(0)

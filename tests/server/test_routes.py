@@ -4,65 +4,20 @@ import json
 import shutil
 import socket
 import threading
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
+from itertools import product
 
-import httpx
 import openai
 import pytest
-import tokenizers
-import uvicorn
+from loopback import serving
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.presets import PRESETS
-from dsa_jax.serve import reserve
 from dsa_jax.server.app import create_app
 
 PROMPT = "你好, world 🧑‍🚀 {0} %s"
 GREEDY = SamplingParams(max_tokens=12, temperature=0)
-
-
-@contextmanager
-def serving(llm):
-    with reserve("127.0.0.1", 0) as listener:
-        listener.listen()
-        server = uvicorn.Server(uvicorn.Config(create_app(llm._engine, "tiny"), log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        port = listener.getsockname()[1]
-        url = f"http://127.0.0.1:{port}"
-        with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct) as client:
-                yield SimpleNamespace(http=http, client=client, port=port)
-        server.should_exit = True
-        thread.join(60)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, deepseek_tokenizer_json):
-    folder = tmp_path_factory.mktemp("model")
-    changes = {"vocab_size": 129280, "eos_token_id": 1, "num_hidden_layers": 1, "dtype": "float32"}
-    (folder / "config.json").write_text(json.dumps(PRESETS["tiny-v4"] | changes))
-    shutil.copy(deepseek_tokenizer_json, folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    return LLM(folder, load_format="dummy", max_running_requests=1, chunked_prefill_size=32, warmup=False)
-
-
-@pytest.fixture(scope="module")
-def server(llm):
-    with serving(llm) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def real(deepseek_tokenizer_json):
-    return tokenizers.Tokenizer.from_file(str(deepseek_tokenizer_json))
 
 
 def complete(server, prompt=PROMPT, **fields):
@@ -141,7 +96,7 @@ def test_neutral_and_null_fields_change_nothing(server):
     [
         (b"", "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
-        (b"[" * 200_000, "not valid JSON"),
+        (b"[" * 200_000, "nested more than 64"),
         (b"[]", "must be a JSON object"),
         ({"prompt": None}, "prompt is required"),
         ({"prompt": ""}, "empty"),
@@ -155,17 +110,18 @@ def test_neutral_and_null_fields_change_nothing(server):
         ({"prompt": [5] * 8192}, "context length is 8192"),
         ({"prompt": ["a"] * 2049}, "at most 2048"),
         ({"prompt": "\ud800"}, "lone surrogate"),
-        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": float("nan")}, "NaN"),
         ({"max_tokens": "\ud800"}, "max_tokens"),
         ({"stop_token_ids": [10**9]}, "stop_token_ids"),
         ({"stream": "yes"}, "stream"),
         ({"stream_options": []}, "stream_options"),
         ({"stream_options": {"include_usage": 1}}, "include_usage"),
         ({"model": 1}, "model"),
-        ({"n": 2}, "n=2"),
-        ({"echo": True}, "echo"),
+        ({"n": 0}, "n=0"),
+        ({"best_of": 2}, "best_of=2"),
+        ({"echo": 1}, "echo"),
         ({"suffix": "x"}, "suffix"),
-        ({"logit_bias": {"1": 1}}, "logit_bias"),
+        ({"logit_bias": {"129280": 1}}, "logit_bias"),
         ({"temprature": 0}, "temprature"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -229,3 +185,77 @@ def test_no_tokenizer_and_then_a_dead_driver(folder, tmp_path, llm, monkeypatch)
             list(chunks)
         for reply in server.http.get("/health"), server.http.post("/v1/completions", json={"prompt": [5]}):
             assert reply.status_code == 503 and "ZeroDivisionError" in reply.json()["error"]["message"]
+
+
+def test_tokenize_and_detokenize(server, real):
+    text = f"<｜begin▁of▁sentence｜>{PROMPT}"
+    ids = real.encode(text).ids
+    assert server.http.post("/tokenize", json={"prompt": text}).json() == {
+        "tokens": ids,
+        "count": len(ids),
+        "max_model_len": 8192,
+    }
+    assert server.http.post("/tokenize", json={"prompt": [text, ""]}).json()["tokens"] == [ids, []]
+    assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"text": text, "prompt": text}
+    batch = {"tokens": [ids, []], "skip_special_tokens": True}
+    assert server.http.post("/detokenize", json=batch).json()["text"] == [PROMPT, ""]
+    for path, body in ("/tokenize", {}), ("/tokenize", {"prompt": [1]}), ("/detokenize", {"tokens": [-1]}):
+        assert server.http.post(path, json=body).status_code == 400
+
+
+def test_a_million_tokens_pass_the_limits_and_stall_no_other_request(server, llm, monkeypatch):
+    tokenizer, started, others_done = llm._engine.tokenizer, threading.Semaphore(0), threading.Event()
+    encode = tokenizer.encode
+
+    def slow(text, *more):
+        if len(text) > 10**6:
+            started.release()
+            assert others_done.wait(60)
+            return [5] * 2**20
+        return encode(text, *more)
+
+    monkeypatch.setattr(tokenizer, "encode", slow)
+    with ThreadPoolExecutor(2) as threads:
+        huge = [threads.submit(server.http.post, "/tokenize", json={"prompt": "世界" * 2**20}) for _ in range(2)]
+        assert started.acquire(timeout=60) and started.acquire(timeout=60)
+        assert len(list(complete(server, stream=True))) == 12
+        others_done.set()
+        assert [reply.result().json()["count"] for reply in huge] == [2**20] * 2
+    with pytest.raises(openai.BadRequestError, match="2000000 characters, and the context length is 8192"):
+        complete(server, "a" * 2_000_000)
+
+
+def test_the_key_guards_every_route_but_health(llm):
+    paths = {route.path for route in create_app(llm._engine, "tiny").routes} - {"/health"}
+    assert {"/metrics", "/generate", "/v1/models"} < paths
+    with serving(llm, api_key="sesame") as server:
+        for path, key in product([*paths, "/health/", "/other"], [b"", b"sesame", b"Bearer sesam", b"Bearer \xe9"]):
+            for method in "GET", "POST":
+                reply = server.http.request(method, path, headers={"Authorization": key})
+                assert (reply.status_code, reply.json()["error"]["type"]) == (401, "authentication_error")
+        assert server.http.get("/health").status_code == 200
+        assert server.client.with_options(api_key="sesame").models.list().data[0].id == "tiny"
+        assert "sesame" not in server.http.get("/server_info", headers={"Authorization": "Bearer sesame"}).text
+
+
+def test_a_full_queue_gets_429_until_there_is_room(llm, monkeypatch):
+    runner, go = llm._engine.driver.runner, threading.Event()
+    launch = runner.launch
+    monkeypatch.setattr(runner, "launch", lambda pieces: go.wait(60) and launch(pieces))
+    with serving(llm, max_queued_requests=2) as server:
+        try:
+            held = complete(server, n=2, stream=True)
+            with pytest.raises(openai.RateLimitError, match="queue is full"):
+                complete(server, ["a", "b"])
+            last = complete(server, stream=True)
+            assert server.http.post("/generate", json={"text": "a"}).status_code == 429
+        finally:
+            go.set()
+        assert (len(list(held)), len(list(last)), len(complete(server, n=3).choices)) == (24, 12, 3)
+
+
+def test_a_body_declared_too_large_is_refused_unread(server):
+    with closing(socket.create_connection(("127.0.0.1", server.port), timeout=60)) as client:
+        client.sendall(f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: {2**30}\r\n\r\n".encode())
+        assert client.recv(12) == b"HTTP/1.1 413"
+    assert server.http.post("/tokenize", content=(b" " * 2**20 for _ in range(33))).status_code == 413

@@ -45,6 +45,12 @@ def test_every_option_is_a_flag(capsys):
     [
         (["--model", "/no/such/folder"], "does not exist"),
         (["--tp-size", "2"], "tp_size=1"),
+        (["--chat-template", "/no/such/file"], "Jinja file"),
+        (["--api-key", ""], "is empty"),
+        (["--no-such-flag"], "--no-such-flag"),
+        (["--dsa-decode-backend", "nothing"], "flashmla_kv"),
+        (["--disaggregation-mode", "prefill"], "null"),
+        (["--kv-cache-dtype", "fp8_e5m2"], "fp8_e4m3"),
         (["--hf-overrides", "{"], "not valid JSON"),
         (["--port", "70000"], "65535"),
         (["--port", "{taken}", "--model", "/no/such/folder"], "already in use"),
@@ -61,7 +67,7 @@ def test_a_start_up_error_is_one_line(argv, message, capsys, monkeypatch):
 def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
     def start():
         flags = ["--port", "0", "--served-model-name", "demo", "--hf-overrides", '{"num_hidden_layers": 1}']
-        flags += ["--max-running-requests", "1", "--chunked-prefill-size", "16"]
+        flags += ["--max-running-requests", "1", "--chunked-prefill-size", "16", "--api-key", "k"]
         env = environment(XDG_CACHE_HOME=str(tmp_path), JAX_EXPLAIN_CACHE_MISSES="1")
         with subprocess.Popen([*SERVE, *flags], cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True) as process:
             try:
@@ -70,8 +76,14 @@ def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
                     log += (line := process.stderr.readline())
                     assert line, log
                 body = {"prompt": "Hello", "temperature": 0}
-                reply = httpx.post(f"{ready[1]}/v1/completions", json=body, timeout=300, trust_env=False).json()
-                process.send_signal(signal.SIGTERM)
+                url, key = f"{ready[1]}/v1/completions", {"Authorization": "Bearer k"}
+                assert httpx.post(url, json=body, trust_env=False).status_code == 401
+                reply = httpx.post(url, json=body, headers=key, timeout=300, trust_env=False).json()
+                body |= {"max_tokens": 300, "ignore_eos": True, "stream": True}
+                with httpx.stream("POST", url, json=body, headers=key, timeout=300, trust_env=False) as stream:
+                    process.send_signal(signal.SIGTERM)  # It drains.
+                    events = [line for line in stream.iter_lines() if line]
+                assert (len(events), events[-1]) == (301, "data: [DONE]")
                 assert process.communicate(timeout=60)[1] == ""
             finally:
                 process.kill()

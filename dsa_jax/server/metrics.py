@@ -1,0 +1,40 @@
+"""What /metrics reports. After the prefix, the names are SGLang's."""
+
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from dsa_jax.engine.scheduler import Scheduler
+
+SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 5)]
+
+
+def load(scheduler: Scheduler) -> dict[str, float]:
+    """Each figure is read in one go, so any thread may ask."""
+    used = scheduler.pages.size - scheduler.pages.free
+    return {
+        "num_queue_reqs": len(scheduler.waiting),
+        "num_running_reqs": len(scheduler.running),
+        "num_used_tokens": used * scheduler.limits.page_size,
+        "token_usage": used / scheduler.pages.size,
+        "num_preemptions": scheduler.preemptions,
+    }
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = CollectorRegistry()
+        counter, gauge = partial(Counter, registry=self.registry), partial(Gauge, registry=self.registry)
+        histogram = partial(Histogram, registry=self.registry, buckets=SECONDS)
+        self.prompt_tokens = counter("dsa:prompt_tokens", "Prompt tokens of sequences that reached a first token")
+        self.generated_tokens = counter("dsa:generation_tokens", "Generated tokens")
+        self.first_token = histogram("dsa:time_to_first_token_seconds", "From a request's arrival to a first token")
+        self.between_tokens = histogram("dsa:inter_token_latency_seconds", "Between the tokens of one sequence")
+        for name, about in {
+            "num_queue_reqs": "Sequences waiting to run",
+            "num_running_reqs": "Sequences running",
+            "num_used_tokens": "Tokens that the cache pool's used pages can hold",
+            "token_usage": "Share of the cache pool in use",
+            "num_preemptions": "Times that a sequence has given up its pages",
+        }.items():
+            gauge(f"dsa:{name}", about).set_function(partial(lambda name: load(scheduler)[name], name))

@@ -1,0 +1,136 @@
+"""Chat through the `openai` SDK. The weights are random, so biases and constraints say what the model writes."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from dsa_jax import SamplingParams
+
+QUESTION = [{"role": "user", "content": "Weather in 北京?"}]
+PLACE = {
+    "type": "object",
+    "properties": {"city": {"enum": ["北京", "Paris"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": PLACE}} for name in ("weather", "tides")]
+END_THINK = 128822
+
+
+def chat(server, messages=QUESTION, **fields):
+    fields = {"temperature": 0, "max_completion_tokens": 200} | fields
+    return server.client.chat.completions.create(model="tiny", messages=messages, **fields)
+
+
+def thinking(real):
+    """A word of reasoning, repeated until the penalty puts it below the closing tag."""
+    bias = {real.token_to_id("Well"): 100, END_THINK: 70}
+    extra = {"chat_template_kwargs": {"enable_thinking": True}}
+    return {"logit_bias": bias, "frequency_penalty": 2, "extra_body": extra}
+
+
+def test_chat_is_the_rendered_prompt_completed(server, llm, real):
+    prompt = "<｜begin▁of▁sentence｜><｜User｜>Weather in 北京?<｜Assistant｜></think>"
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=2)
+    (out,), ours = llm.generate(prompt, params), llm.chat(QUESTION, params)
+    assert llm.render(QUESTION) == prompt
+    assert (ours.content, ours.reasoning_content, ours.tool_calls, ours.completion) == (out.text, None, [], out)
+    reply = chat(server, max_completion_tokens=6, logprobs=True, top_logprobs=2)
+    (choice,) = reply.choices
+    assert (reply.object, choice.message.role, choice.finish_reason) == ("chat.completion", "assistant", "length")
+    assert (choice.message.content, reply.usage.prompt_tokens) == (out.text, len(real.encode(prompt).ids))
+    scores = choice.logprobs.content
+    assert [score.logprob for score in scores] == out.logprobs and {len(s.top_logprobs) for s in scores} == {2}
+    assert b"".join(bytes(score.bytes) for score in scores).decode(errors="replace") == out.text
+    assert server.http.post("/tokenize", json={"messages": QUESTION}).json()["tokens"] == real.encode(prompt).ids
+
+
+def test_a_tool_round_trip_with_thinking(server, llm, real):
+    first = chat(server, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "tides"}}, **thinking(real))
+    message = first.choices[0].message
+    (call,) = message.tool_calls
+    assert (first.choices[0].finish_reason, call.function.name, message.content) == ("tool_calls", "tides", None)
+    assert message.reasoning_content == message.reasoning and set(message.reasoning.split("Well")) == {""}
+    jsonschema.validate(arguments := json.loads(call.function.arguments), PLACE)
+
+    history = [*QUESTION, message, {"role": "tool", "tool_call_id": call.id, "content": "low"}]
+    answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": PLACE}}
+    fields = thinking(real)
+    fields["logit_bias"][real.token_to_id('{"')] = 40
+    second = chat(server, history, tools=TOOLS, response_format=answer, **fields)
+    assert second.choices[0].finish_reason == "stop" and second.choices[0].message.reasoning_content.startswith("Well")
+    jsonschema.validate(json.loads(second.choices[0].message.content), PLACE)
+    prompt = llm.render(QUESTION, TOOLS, {"thinking": True}) + (
+        f'{message.reasoning}</think>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="tides">\n'
+        f'<｜DSML｜parameter name="city" string="true">{arguments["city"]}</｜DSML｜parameter>\n'
+        f'<｜DSML｜parameter name="days" string="false">{arguments["days"]}</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        "</｜DSML｜tool_calls><｜end▁of▁sentence｜><｜User｜><tool_result>low</tool_result><｜Assistant｜><think>"
+    )
+    assert second.usage.prompt_tokens == len(real.encode(prompt).ids)
+
+
+def test_a_stream_of_two_choices_with_content_and_two_calls(server, llm, real):
+    invokes = "".join(f'<｜DSML｜invoke name="{name}">{{"days": 1}}</｜DSML｜invoke>' for name in ("weather", "tides"))
+    regex = f"Sure\n\n<｜DSML｜tool_calls>{invokes}</｜DSML｜tool_calls>".replace("{", r"\{").replace("}", r"\}")
+    bias = {real.token_to_id("Sure"): 50}
+    fields = {"tools": TOOLS, "n": 2, "temperature": 0, "logit_bias": bias, "extra_body": {"regex": regex}}
+    with server.client.chat.completions.stream(
+        model="tiny", messages=QUESTION, stream_options={"include_usage": True}, **fields | {"tools": strict(TOOLS)}
+    ) as stream:
+        joined = stream.get_final_completion()
+    whole, ours = (
+        chat(server, **fields),
+        llm.chat(QUESTION, SamplingParams(max_tokens=None, regex=regex, logit_bias=bias), TOOLS),
+    )
+    expected = [{"name": name, "arguments": '{"days": 1}'} for name in ("weather", "tides")]
+    assert joined.usage.completion_tokens == whole.usage.completion_tokens == 2 * len(ours.completion.token_ids)
+    assert ([call["function"] for call in ours.tool_calls], ours.content) == (expected, "Sure")
+    for choice in *joined.choices, *whole.choices:
+        calls = [{"name": c.function.name, "arguments": c.function.arguments} for c in choice.message.tool_calls]
+        assert (calls, choice.message.content, choice.finish_reason) == (expected, "Sure", ours.finish_reason)
+    (plain,) = chat(server, **fields | {"n": 1, "tool_choice": "none"}).choices
+    assert (plain.message.tool_calls, plain.finish_reason) == (None, "stop") and "invoke" in plain.message.content
+
+
+def strict(tools):
+    """The SDK's stream helper asks for it."""
+    return [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
+
+
+def test_required_and_the_other_response_formats(server, real):
+    (call,) = chat(server, tools=TOOLS, tool_choice="required", parallel_tool_calls=False).choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), PLACE)
+    reply = chat(server, response_format={"type": "json_object"}, logit_bias={real.token_to_id("{}"): 100})
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("{}", "stop")
+    reply = chat(server, extra_body={"structured_outputs": {"json": PLACE}})
+    jsonschema.validate(json.loads(reply.choices[0].message.content), PLACE)
+    tag = {"type": "structural_tag", "structures": [{"begin": "Go:", "schema": PLACE, "end": ";"}], "triggers": ["Go"]}
+    reply = chat(server, response_format=tag, logit_bias={real.token_to_id("Go"): 100}, stop=";")
+    jsonschema.validate(json.loads(reply.choices[0].message.content.removeprefix("Go:")), PLACE)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"messages": None}, "messages is required"),
+        ({"messages": [{"role": "user", "content": "a " * 9000}]}, "context length is 8192"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"json_schema": {"type": "nothing"}, "stream": True}, "constraint is not valid"),
+        ({"json_schema": {"title": "a" * 2**18}}, "too large"),
+        ({"json_schema": "[" * 100 + "]" * 100}, "nested more than 64"),
+        ({"metadata": json.loads("[" * 64 + "]" * 64)}, "nested more than 64"),
+        ({"regex": "a", "response_format": {"type": "json_object"}}, "either it or json_schema"),
+        ({"top_logprobs": 1}, "logprobs set to true"),
+        ({"n": 2049}, "n=2049"),
+        ({"n": 2048, "logit_bias": {"a": 1}}, "logit_bias"),
+        ({"continue_final_message": True}, "not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_invalid_chat_gets_400(server, fields, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        chat(server, extra_body=fields)

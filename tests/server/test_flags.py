@@ -1,0 +1,96 @@
+"""Command lines and variables that were written for SGLang or vLLM."""
+
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from dsa_jax.engine.options import Options
+from dsa_jax.server import flags
+from dsa_jax.server.flags import parse_flags
+
+ROOT = Path(__file__).parents[2]
+MESH = "--tp 4 --dp 4 --ep 4 --enable-dp-attention"
+SGLANG = (
+    "--model DIR --trust-remote-code {} --enable-dp-lm-head --moe-a2a-backend deepep --kv-cache-dtype fp8_e4m3 "
+    "--mem-fraction-static 0.9 --max-running-requests 128 --cuda-graph-max-bs 128 --chunked-prefill-size 32768 "
+    "--context-length 262144 --disable-flashinfer-autotune"
+)
+
+
+@pytest.fixture
+def said(caplog):
+    caplog.set_level(logging.INFO, "dsa_jax")
+    return lambda level: [record.getMessage() for record in caplog.records if record.levelname == level]
+
+
+def test_sglangs_long_command(said):
+    with pytest.raises(ValueError, match="use tp_size=1.*use dp_size=1.*use ep_size=1.*use enable_dp_attention=False"):
+        parse_flags(SGLANG.format(MESH).split())
+    assert [line.split(" has no effect: ")[0] for line in sorted(said("INFO"))] == [
+        "--cuda-graph-max-bs 128",
+        "--disable-flashinfer-autotune",
+        "--enable-dp-lm-head",
+        "--moe-a2a-backend deepep",
+        "--trust-remote-code",
+    ]
+    given, options = parse_flags(SGLANG.format("--tp 1 --dp 1 --ep 1").split())
+    sizes = {"max_running_requests": 128, "chunked_prefill_size": 32768, "context_length": 262144}
+    assert (given.model, options) == (
+        "DIR",
+        Options(kv_cache_dtype="fp8_e4m3", mem_fraction_static=0.9, warmup=True, **sizes),
+    )
+
+
+def test_other_spellings():
+    line = 'DIR --json-model-override-args {"a":1} --max-model-len 9 --kv-cache-dtype bf16 --chunked-prefill-size -1'
+    given, options = parse_flags(line.split())
+    assert given.model == parse_flags(["--model-path", "DIR"])[0].model == "DIR"
+    assert options == Options(hf_overrides={"a": 1}, context_length=9, kv_cache_dtype="bfloat16", warmup=True)
+    with pytest.raises(ValueError, match="dp_size=2.*enable_dp_attention"):
+        parse_flags(["--attn-dp-size", "2"])
+
+
+@pytest.mark.parametrize(
+    ("line", "replacement", "used"),
+    [
+        ("--nsa-prefill-backend fa3", "--dsa-prefill-backend", "fa3"),
+        ("--nsa-decode-backend fa3 --dsa-decode-backend tilelang", "--dsa-decode-backend", "tilelang"),
+        ("--dsa-decode-backend tilelang --nsa-decode-backend fa3", "--dsa-decode-backend", "tilelang"),
+        ("--nsa-prefill-cp-mode in-seq-split", "--dsa-prefill-cp-mode", "in-seq-split"),
+        ("--attention-backend nsa", "--attention-backend", "dsa"),
+    ],
+)
+def test_an_old_name_warns_once_and_the_new_one_wins(said, line, replacement, used):
+    parse_flags(line.split())
+    (warning,), (explanation,) = said("WARNING"), said("INFO")
+    assert f"use {replacement}" in warning and explanation.startswith(f"{replacement} {used} has no effect: ")
+
+
+def test_the_old_switch_sets_the_new_option(said):
+    with pytest.raises(ValueError, match="^enable_dsa_prefill_context_parallel=True"):
+        parse_flags(["--enable-nsa-prefill-context-parallel"])
+    assert "use --enable-dsa-prefill-context-parallel" in said("WARNING")[0]
+
+
+def test_variables(said, monkeypatch):
+    for name, value in {"NSA_FUSE_TOPK": "0", "DSA_FUSE_TOPK": "1", "RADIX_FORCE_MISS": "true"}.items():
+        monkeypatch.setenv(f"SGLANG_{name}", value)
+    assert parse_flags([])[1].disable_radix_cache
+    (warning,) = said("WARNING")
+    assert "use SGLANG_DSA_FUSE_TOPK" in warning and said("INFO")[-1].startswith("SGLANG_DSA_FUSE_TOPK=1")
+    for value, path in ("0", "paged"), ("1", "contiguous"):
+        monkeypatch.setenv("SGLANG_OPT_DSV4_NONPAGED_INDEXER", value)
+        assert [parse_flags(argv)[1].indexer_path for argv in ([], ["--indexer-path", "auto"])] == [path, "auto"]
+    monkeypatch.setenv("SGLANG_OPT_DSV4_NONPAGED_INDEXER", "maybe")
+    with pytest.raises(ValueError, match="use 1 or 0"):
+        parse_flags([])
+
+
+def test_the_old_name_is_in_one_module_and_the_manual_has_every_flag():
+    sources = [path for package in ("dsa_jax", "pallas_kernels") for path in (ROOT / package).rglob("*.py")]
+    assert [path.name for path in sources if re.search(r"(?i)(?<![a-z])nsa(?![a-z])", path.read_text())] == ["flags.py"]
+    manual = (ROOT / "docs/switching.md").read_text()
+    for name in *flags.FOREIGN, *flags.FOREIGN_VARIABLES, *" ".join(flags.ALIASES.values()).split():
+        assert f"`{name}" in manual
