@@ -4,7 +4,12 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from checkpoints_convert.stacks import STACKED
+
 type Table = dict[str, str]
+
+MODEL_TYPES = "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"
+_LAYER_NUMBER = re.compile(r"(?:model\.)?layers\.(\d+)\.")
 
 
 def _under(ours: str, theirs: str, table: Table) -> Table:
@@ -30,14 +35,11 @@ class Naming:
         name = f"{self.experts}.{pattern.split('.')[-2]}_proj" if stacked else self.table[pattern]
         return name.replace("*", layer)
 
-    def by_expert(self, weight: str, experts: int) -> list[list[str]]:
-        """For each expert, the tensors whose rows join to make its matrix. Empty for other weights."""
+    def stacks(self, weight: str) -> list[str]:
+        """The stacks that hold `weight` where experts are stored one by one. Empty for other weights."""
         pattern, layer = _split(weight)
-        if pattern not in (GATE_UP, DOWN):
-            return []
-        parts = self.projections[:2] if pattern == GATE_UP else self.projections[2:]
-        module = self.experts.replace("*", layer)
-        return [[f"{module}.{expert}.{part}.weight" for part in parts] for expert in range(experts)]
+        parts = {GATE_UP: self.projections[:2], DOWN: self.projections[2:]}.get(pattern, ())
+        return [f"{self.experts.replace('*', layer)}.{STACKED}.{part}.weight" for part in parts]
 
 
 def _split(weight: str) -> tuple[str, str]:
@@ -123,14 +125,27 @@ V4_SAVED = Naming(
 )
 
 
-def namings(model_type: str, weights: Collection[str]) -> tuple[Naming, ...]:
-    if model_type == "deepseek_v4":
-        return V4_PUBLISHED, V4_MODULES, V4_SAVED
-    return (MLA if "layers.0.attention.q_down.weight" in weights else MLA_FULL_RANK,)
+def known_weights(model_type: str, layers: int) -> list[str]:
+    """Every weight that some config of `model_type` has."""
+    patterns = [*(V4_PUBLISHED if model_type == "deepseek_v4" else MLA).table, GATE_UP, DOWN]
+    return list(dict.fromkeys(pattern.replace("*", str(layer)) for layer in range(layers) for pattern in patterns))
 
 
-def is_unused(tensor: str, layers: int, shared_indexers: set[int]) -> bool:
-    """Whether `tensor` belongs to an MTP block, a layer past the last, or the indexer of a layer that shares one."""
-    if match := re.match(r"(?:model\.)?layers\.(\d+)\.(self_attn\.indexer\.)?", tensor):
-        return int(match[1]) >= layers or (match[2] is not None and int(match[1]) in shared_indexers)
-    return tensor.startswith(("mtp.", "model.mtp."))
+def namings(model_type: str, weights: Collection[str], tensors: Collection[str], full_rank: bool) -> list[Naming]:
+    """Any of these is taken for any tensor. The commonest comes first, and spells the tensors that are missing."""
+    if model_type != "deepseek_v4":
+        return [MLA_FULL_RANK if full_rank else MLA]
+    every = V4_PUBLISHED, V4_MODULES, V4_SAVED
+    return sorted(every, key=lambda naming: -sum(naming.whole(weight) in tensors for weight in weights))
+
+
+def is_past(tensor: str, layers: int) -> bool:
+    """Whether `tensor` belongs to an MTP block or to a layer after the first `layers`."""
+    match = _LAYER_NUMBER.match(tensor)
+    return int(match[1]) >= layers if match else tensor.startswith(("mtp.", "model.mtp."))
+
+
+def is_indexer(tensor: str, layers: Collection[int]) -> bool:
+    """Whether `tensor` belongs to the indexer of one of the MLA `layers`."""
+    match = _LAYER_NUMBER.match(tensor) if ".self_attn.indexer." in tensor else None
+    return match is not None and int(match[1]) in layers

@@ -12,6 +12,12 @@ type Storage = Literal["fp8", "fp4"]
 type Layout = tuple[tuple[int, ...], np.dtype]
 
 SUPPORTED = "only FP8 in blocks of 128 x 128, FP4 with E8M0 scales, and unquantised weights are read"
+ALLOWED: dict[str, list[Any]] = {
+    "fmt": ["e4m3"],
+    "activation_scheme": ["dynamic"],
+    "weight_block_size": [[BLOCK, BLOCK], (BLOCK, BLOCK)],
+    "scale_fmt": ["ue8m0", "float"],
+}
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,8 @@ def declared(config: Mapping[str, Any], where: object = "config.json") -> Quanti
     if section.get("quant_algo") or section.get("quant_method") != "fp8":
         key = "quant_algo" if section.get("quant_algo") else "quant_method"
         refuse(f"quantization_config.{key}", section.get(key))
-    for key, allowed in {
-        "fmt": ["e4m3"],
-        "activation_scheme": ["dynamic"],
-        "weight_block_size": [[BLOCK, BLOCK], (BLOCK, BLOCK)],
-        "scale_fmt": ["ue8m0", "float"],
-    }.items():
-        if section.get(key) not in [None, *allowed]:
+    for key, allowed in ALLOWED.items():
+        if section.get(key) not in (None, *allowed):
             refuse(f"quantization_config.{key}", section[key])
     experts: Any = config.get("expert_dtype") or ("fp4" if config.get("model_type") == "deepseek_v4" else "fp8")
     if experts not in ("fp4", "fp8"):

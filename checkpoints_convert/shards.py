@@ -1,57 +1,66 @@
-"""Lists the tensors in a folder of safetensors files from their headers, and maps one at a time."""
+"""Lists the tensors in a folder of safetensors files from their headers."""
 
 import json
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
-INDEX = "model.safetensors.index.json"
+from checkpoints_convert.tensors import DTYPES, Tensor
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+NUMBERED = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "I64": np.dtype("<i8"),
-    "I32": np.dtype("<i4"),
-}
 
 
 @dataclass(frozen=True)
-class Tensor:
-    name: str
-    dtype: str  # As safetensors spells it.
-    shape: tuple[int, ...]
-    file: Path
+class ShardTensor(Tensor):
     offset: int
 
-    def map(self) -> np.ndarray:
-        """A read-only view of the file, whose pages leave this process when the view is dropped."""
-        return np.memmap(self.file, DTYPES[self.dtype], "r", self.offset, self.shape)
+    def read(self, rows: range) -> np.ndarray:
+        # Not mapped: pages of a map count as this process's memory, and a file that shrinks would kill it.
+        block = np.empty((len(rows), *self.shape[1:]), DTYPES[self.dtype])
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset + rows.start * (self.nbytes // self.shape[0]))
+            if stream.readinto(block.reshape(-1).view(np.uint8).data) < block.nbytes:
+                self.refuse("is cut off; fetch the file again")
+        return block
 
 
-def list_tensors(folder: Path) -> dict[str, Tensor]:
-    """An index that holds true leaves out stray files. With a stale one, or none, every file counts."""
+def list_tensors(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """An index that holds true leaves out stray files, and shards with nothing `wanted`."""
     files = {file.name for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
     if not files:
         raise ValueError(f'{folder} has no .safetensors files, the only weights read; load_format="dummy" needs none')
-    index = _index(folder)
-    # model.safetensors is never a stray: it may be a newer save than the shards.
-    tensors = _read_headers(folder, files & {*index.values(), "model.safetensors"})
-    return tensors if index and index.keys() <= tensors.keys() else _read_headers(folder, files)
+    index = read_index(folder)
+    needed = {tensor: file for tensor, file in index.items() if wanted(tensor)}
+    listed, standard = set(index.values()), _standard(files)
+    # Files under the standard names are never strays: they may be a newer save than the index.
+    tensors = _read_headers(folder, (files & {*needed.values(), SINGLE}) | (standard - listed))
+    if needed and needed.keys() <= tensors.keys():
+        return tensors
+    return _read_headers(folder, standard or files)
+
+
+def _standard(files: set[str]) -> set[str]:
+    """The files of one whole save under transformers' names, if there is just one."""
+    named = {file for file in files if file == SINGLE or file.startswith("model-")}
+    totals = {int(match[1]) if (match := NUMBERED.fullmatch(file)) else 0 for file in named}
+    return named if named == {SINGLE} or totals == {len(named)} else set()
 
 
 def absent_shards(folder: Path) -> list[str]:
     """Files that the index lists and the folder lacks. That is no fault until a tensor is missed."""
-    return sorted(name for name in set(_index(folder).values()) if not (folder / name).exists())
+    return sorted(name for name in set(read_index(folder).values()) if not (folder / name).exists())
 
 
-def _index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
     try:
         places = json.loads((folder / INDEX).read_bytes())["weight_map"]
-        return {tensor: Path(file).name for tensor, file in places.items()}
+        return {tensor: file.rpartition("/")[2] for tensor, file in places.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}  # The headers say all that an index does.
 
@@ -81,13 +90,15 @@ def _read_header(file: Path) -> list[Tensor]:
     if size < 8 + length:
         raise ValueError(f"{file} is cut off inside its header, at {size} bytes; fetch it again")
 
-    tensors, needed = [], 0
+    tensors: list[Tensor] = []
+    needed = 0
     try:
         for name, entry in json.loads(text).items():
             if name == "__metadata__":
                 continue
             begin, end = map(int, entry["data_offsets"])
-            tensor = Tensor(name, str(entry["dtype"]), tuple(map(int, entry["shape"])), file, 8 + length + begin)
+            shape = tuple(map(int, entry["shape"]))
+            tensor = ShardTensor(name, str(entry["dtype"]), shape, file, 8 + length + begin)
             dtype = DTYPES.get(tensor.dtype)
             if begin < 0 or (dtype is not None and end - begin != math.prod(tensor.shape) * dtype.itemsize):
                 raise ValueError(f"the offsets of {name} do not fit its shape")

@@ -1,16 +1,20 @@
-"""Matches a checkpoint's tensors to a model's weights from headers alone, and then reads each weight."""
+"""Matches a checkpoint's tensors to a model's weights from headers alone, and then reads each weight in pieces."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Protocol
 
+import ml_dtypes
 import numpy as np
 
 from checkpoints_convert import names
-from checkpoints_convert.shards import Tensor, absent_shards, list_tensors
+from checkpoints_convert.listing import Entry, Listing
+from checkpoints_convert.quantisation import Storage, layout
+from checkpoints_convert.stacks import check_count, is_stack, member, shown
+from checkpoints_convert.tensors import E8M0, FLOATS, INTEGERS, Tensor, ahead
 
-FLOATS, INTEGERS = ("F32", "BF16", "F16"), ("I64", "I32")
+type Piece = tuple[tuple[int, ...], np.ndarray]  # Where a block starts, and the block.
 
 
 class Spec(Protocol):
@@ -22,89 +26,92 @@ class Spec(Protocol):
 
 @dataclass(frozen=True)
 class Weight:
-    """One of the model's arrays: a whole tensor, or for each expert some tensors whose rows are joined."""
+    """One of the model's arrays: a tensor, or two that lie side by side on the second axis."""
 
-    spec: Spec
-    whole: Tensor | None = None
-    experts: tuple[tuple[Tensor, ...], ...] = ()
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    parts: tuple[Tensor, ...]
+    storage: Storage | None = None
+    scales: "Weight | None" = None
 
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        """A copy of the block `index`, in the model's type. Only that block's tensors are touched."""
-        if self.whole:
-            return np.array(self.whole.map().reshape(self.spec.shape)[index], self.spec.dtype)
-        shape = [len(range(size)[part]) for size, part in zip(self.spec.shape, index, strict=True)]
-        block = np.empty(shape, self.spec.dtype)
-        for matrix, parts in zip(block, self.experts[index[0]], strict=True):
-            matrix[...] = np.concatenate([part.map() for part in parts], dtype=block.dtype, casting="unsafe").reshape(
-                self.spec.shape[1:]
-            )[index[1:]]
-        return block
+    def pieces(self) -> Iterator[Piece]:
+        """Blocks that cover the array once, in the model's type."""
+        jobs = [partial(self._piece, part, rows) for part, tensor in enumerate(self.parts) for rows in tensor.pieces()]
+        return ahead(jobs) if len(jobs) > 1 else iter([jobs[0]()])
+
+    def _piece(self, part: int, rows: range) -> Piece:
+        block = as_type(self.parts[part], rows, self.dtype)
+        corner = (rows.start, part, *[0] * len(self.shape))[: len(self.shape)]
+        return corner, block[:, None] if len(self.parts) > 1 else block.reshape(len(rows), *self.shape[1:])
 
 
-def match(
-    folder: Path, specs: Mapping[str, Spec], *, model_type: str, layers: int, shared_indexers: set[int]
-) -> dict[str, Weight]:
-    """Where each of `specs` is. Every tensor that is not known to be unused must fit exactly one."""
-    tensors = list_tensors(folder)
-    left = {name: tensor for name, tensor in tensors.items() if not names.is_unused(name, layers, shared_indexers)}
-    for tensor in left.values():
-        if tensor.dtype.startswith(("F8_E4", "F8_E5", "F4", "I8", "U8")):
-            raise ValueError(
-                f"{tensor.file}: tensor {tensor.name} is quantised ({tensor.dtype}); "
-                "FP8 and FP4 weights cannot be loaded yet, only float32, bfloat16 and float16"
-            )
-    # Any set of names is taken for any tensor. The commonest comes first, and spells the ones that are missing.
-    namings = sorted(names.namings(model_type, specs), key=lambda naming: -sum(naming.whole(w) in left for w in specs))
-    stacked = not any(".experts.0." in name for name in left)
+def as_type(tensor: Tensor, rows: range, dtype: np.dtype) -> np.ndarray:
+    """Bytes keep their bits, unless they are scales wanted as numbers."""
+    block = tensor.read(rows)
+    if dtype.itemsize == 1:
+        return block.view(dtype)
+    return (block.view(ml_dtypes.float8_e8m0fnu) if tensor.dtype in E8M0 else block).astype(dtype, copy=False)
 
-    def take(spellings: list[str], shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+
+def match(listing: Listing, specs: Mapping[str, Spec], matrices: Collection[str], model_type: str) -> dict[str, Weight]:
+    """Where each of `specs` is. Every tensor must fit exactly one, and only `matrices` may be quantised."""
+    left = dict(listing.entries)
+    namings = names.namings(model_type, specs, left, full_rank="layers.0.attention.q_down.weight" not in specs)
+    one_by_one = any(map(is_stack, left))
+
+    def take(spellings: list[str], shape: tuple[int, ...], weight: str) -> Entry:
         found = [left.pop(name) for name in spellings if name in left]
         if not found:
-            hint = f"; the index lists {absent[0]}, which is not there" if (absent := absent_shards(folder)) else ""
-            raise ValueError(f"{folder}: tensor {spellings[0]} is missing{hint}")
+            listing.missing(spellings[0])
         if len(found) > 1:
-            raise ValueError(f"{folder}: tensors {found[0].name} and {found[1].name} are the same weight")
-        _check(found[0], shape, dtype)
+            first, second = (member(entry.values.name) for entry in found[:2])
+            raise ValueError(f"{listing.folder}: tensors {first} and {second} are the same weight")
+        check_count(found[0].values, shape[0], listing.missing)
+        _check(found[0], shape, specs[weight].dtype, weight in matrices)
         return found[0]
 
     weights = {}
     for weight, spec in specs.items():
-        wholes = [naming.whole(weight) for naming in namings]
-        by_expert = [naming.by_expert(weight, spec.shape[0]) for naming in namings]
-        if not by_expert[0] or stacked or any(name in left for name in wholes):
-            weights[weight] = Weight(
-                spec,
-                whole=take(
-                    wholes,
-                    spec.shape if len(spec.shape) < 4 else (spec.shape[0], 2 * spec.shape[2], spec.shape[3]),
-                    spec.dtype,
-                ),
-            )
-            continue
-        shape = spec.shape[-2:]
-        experts = tuple(
-            tuple(take(list(spellings), shape, spec.dtype) for spellings in zip(*expert, strict=True))
-            for expert in zip(*by_expert, strict=True)
-        )
-        weights[weight] = Weight(spec, experts=experts)
+        wholes, stacks = [naming.whole(weight) for naming in namings], [naming.stacks(weight) for naming in namings]
+        if stacks[0] and one_by_one and not any(name in left for name in wholes):
+            shape = spec.shape[0], *spec.shape[-2:]
+            entries = [take(list(spellings), shape, weight) for spellings in zip(*stacks, strict=True)]
+        elif len(stacks[0]) == 2:
+            entries = [take(wholes, (spec.shape[0], 2 * spec.shape[2], spec.shape[3]), weight)]
+        else:
+            entries = [take(wholes, spec.shape, weight)]
+        weights[weight] = _weight(spec, entries)
     if left:
         name, *others = sorted(left)
         more = f", nor for {len(others)} more" if others else ""
-        raise ValueError(f"{left[name].file}: tensor {name} is unexpected: the config has no place for it{more}")
+        left[name].values.refuse(f"is unexpected: the config has no place for it{more}")
     return weights
 
 
 def check_expert_ids(table: Tensor, experts: int) -> None:
     """Checked as stored, since narrowing to 32 bits could bring a bad id into range."""
-    ids = table.map()
-    if len(bad := ids[(ids < 0) | (ids >= experts)]):
-        raise ValueError(f"{table.file}: tensor {table.name} routes to expert {bad[0]}, but there are only {experts}")
+    for ids in map(table.read, table.pieces()):
+        if len(bad := ids[(ids < 0) | (ids >= experts)]):
+            table.refuse(f"routes to expert {bad[0]}, but there are only {experts}")
 
 
-def _check(tensor: Tensor, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    where = f"{tensor.file}: tensor {tensor.name}"
-    if tensor.shape != shape:
-        raise ValueError(f"{where} has shape {list(tensor.shape)}, but the config calls for {list(shape)}")
+def _weight(spec: Spec, entries: list[Entry]) -> Weight:
+    storage, parts = entries[0].storage, tuple(entry.values for entry in entries)
+    if entries[-1].storage != storage:
+        parts[-1].refuse(f"has type {parts[-1].dtype}, but the gate beside it has {parts[0].dtype}")
+    if storage is None:
+        return Weight(spec.shape, np.dtype(spec.dtype), parts)
+    values, scales = layout(storage, spec.shape)
+    return Weight(*values, parts, storage, Weight(*scales, tuple(entry.scales for entry in entries if entry.scales)))
+
+
+def _check(entry: Entry, shape: tuple[int, ...], dtype: np.dtype, is_matrix: bool) -> None:
+    tensor = entry.values
+    if entry.shape != shape:
+        unpacked = " once unpacked" if entry.storage == "fp4" else ""
+        tensor.refuse(
+            f"has shape {shown(tensor, entry.shape)}{unpacked}, but the config calls for {shown(tensor, shape)}"
+        )
     allowed = INTEGERS if dtype.kind == "i" else FLOATS
-    if tensor.dtype not in allowed:
-        raise ValueError(f"{where} has type {tensor.dtype}, but must be one of {', '.join(allowed)}")
+    if tensor.dtype not in allowed and not (entry.storage and is_matrix):
+        tensor.refuse(f"has type {tensor.dtype}, but must be one of {', '.join(allowed)}")

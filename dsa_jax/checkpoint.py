@@ -1,6 +1,5 @@
 """Reads a checkpoint's config, and fills an abstract model from its tensors or at random."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +10,11 @@ from flax import nnx
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from checkpoints_convert import weights
-from checkpoints_convert.quantisation import Quantisation
+from checkpoints_convert import names, weights
+from checkpoints_convert.files import CONFIG, read_json
+from checkpoints_convert.listing import Listing
+from checkpoints_convert.quantisation import Quantisation, declared
+from checkpoints_convert.tensors import E8M0
 from dsa_jax import random_weights
 from dsa_jax.config import Config, MlaConfig
 from dsa_jax.config_fields import Fields
@@ -20,16 +22,17 @@ from dsa_jax.config_parser import parse_config
 from dsa_jax.layers.linear import Float32Linear, Linear
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
+from dsa_jax.placement import assemble
 from dsa_jax.sharding import sharding
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """config.json with `overrides` laid over it. generation_config.json may add end-of-sequence ids."""
-    config = parse_config(_read_json(folder / "config.json"), overrides)
+    config = parse_config(read_json(folder / CONFIG), overrides)
     generation = folder / "generation_config.json"
     if not generation.exists() or "eos_token_id" in (overrides or {}):
         return config
-    more = Fields(_read_json(generation), f"{generation.name}: ").token_ids("eos_token_id")
+    more = Fields(read_json(generation), f"{generation.name}: ").token_ids("eos_token_id")
     return replace(config, eos_token_ids=tuple(dict.fromkeys(config.eos_token_ids + more)))
 
 
@@ -38,24 +41,42 @@ def variables(model: Model) -> dict[str, nnx.Variable]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
-def load(model: Model, folder: Path, mesh: Mesh, *, progress: bool = True) -> None:
-    """Fill `model` from the safetensors in `folder`. All names and shapes are checked before any weight is read."""
-    config, named = model.config, variables(model)
+def survey(folder: Path, config: Config) -> Listing:
+    """The tensors in `folder` that `config` uses, from headers alone."""
     shared = config.shared_indexers if isinstance(config, MlaConfig) else ()
-    found = weights.match(
-        folder,
-        {name: _spec(variable) for name, variable in named.items()},
-        model_type=config.model_type,
-        layers=config.num_layers,
-        shared_indexers={layer for layer, is_shared in enumerate(shared) if is_shared},
-    )
+    idle = {layer for layer, is_shared in enumerate(shared) if is_shared}
+    return Listing(folder, lambda name: not (names.is_past(name, config.num_layers) or names.is_indexer(name, idle)))
+
+
+def match(model: Model, listing: Listing, quantisation: Quantisation | None) -> dict[str, weights.Weight]:
+    """Check every name, shape and type, and give the abstract `model`'s matrices the formats of their tensors."""
+    matrices = _matrices(model)
+    specs = {name: _spec(variable) for name, variable in variables(model).items()}
+    found = weights.match(listing, specs, {f"{name}.weight" for name in matrices}, model.config.model_type)
+    for name, matrix in matrices.items():
+        weight = found[f"{name}.weight"]
+        if weight.storage and weight.scales:
+            # A config that lost its quantization_config leaves only the scales' type to go by.
+            power_of_two = quantisation.power_of_two if quantisation else weight.scales.parts[0].dtype in E8M0
+            matrix.quantise(weight.storage, power_of_two)
+            found[f"{name}.scale"] = weight.scales
+    return found
+
+
+def fill(model: Model, found: dict[str, weights.Weight], mesh: Mesh, *, progress: bool = True) -> None:
+    """Read what `match` found onto the devices."""
+    named = variables(model)
     for name, variable in named.items():
-        if _is_hash_table(variable) and (table := found[name].whole):
-            weights.check_expert_ids(table, config.moe.experts)
+        if _is_hash_table(variable):
+            weights.check_expert_ids(found[name].parts[0], model.config.moe.experts)
     for name, variable in _with_progress(named, "Loading weights", progress):
-        read: Any = found[name].read
-        array = jax.make_array_from_callback(_spec(variable).shape, sharding(mesh, variable.axes), read)
-        variable.set_value(array.block_until_ready())  # Or host copies would queue up behind the transfers.
+        variable.set_value(assemble(_spec(variable), sharding(mesh, variable.axes), found[name].pieces()))
+
+
+def load(model: Model, folder: Path, mesh: Mesh, *, progress: bool = True) -> None:
+    """`survey`, `match` and `fill`, for a model that needs no memory plan."""
+    quantisation = declared(read_json(folder / CONFIG), folder / CONFIG)
+    fill(model, match(model, survey(folder, model.config), quantisation), mesh, progress=progress)
 
 
 def quantise_as_published(model: Model, quantisation: Quantisation) -> None:
@@ -101,15 +122,3 @@ def _with_progress(named: dict[str, nnx.Variable], title: str, show: bool) -> It
         for item, size in zip(named.items(), sizes, strict=True):
             yield item
             bar.update(size)
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        raw = json.loads(file.read_bytes())
-    except OSError as error:
-        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(raw, dict):
-        raise ValueError(f"{file} must hold a JSON object, not a {type(raw).__name__}")
-    return raw

@@ -1,4 +1,4 @@
-"""The checkpoints that scripts/make_fixtures.py wrote, and a way to step a model without the engine."""
+"""The checkpoints that scripts/make_*fixtures.py wrote, and a way to step a model without the engine."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from dsa_jax.sharding import make_mesh
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAMILIES = ["v3", "v32", "glm", "v4"]
+QUANTISED = ["v32-fp8", "glm-fp8", "v4-fp4"]
 FLOAT32, BFLOAT16, FP8_CACHE = Precision(jnp.float32), Precision(jnp.bfloat16), Precision(jnp.bfloat16, fp8_cache=True)
 
 

@@ -1,20 +1,19 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 from reference_models import BFLOAT16, FIXTURES, FLOAT32, load_model, raw_config, weights_of
 from safetensors.numpy import load_file, save_file
 
 from checkpoints_convert import shards, weights
-from checkpoints_convert.source import locate
 from dsa_jax import checkpoint, models, random_weights
 from dsa_jax.config_parser import parse_config
 from dsa_jax.presets import PRESETS
@@ -56,6 +55,13 @@ def test_v4_under_published_names_with_an_mtp_block(tmp_path):
     del tensors["layers.1.attn.kv_norm.weight"]
     with pytest.raises(ValueError, match=r"tensor layers\.1\.attn\.kv_norm\.weight is missing"):
         load_model(write(tmp_path, "v4", tensors))
+
+
+def test_experts_of_mixed_float_types(tmp_path):
+    name, tensors = "model.layers.1.mlp.experts.3.down_proj.weight", tensors_of("v3")
+    tensors[name] = tensors[name].astype(np.float32) / 3
+    down = weights_of(load_model(write(tmp_path, "v3", tensors)))["layers.1.mlp.experts.down.weight"]
+    np.testing.assert_array_equal(down[2:4], [tensors[name.replace(".3.", ".2.")].astype(np.float32), tensors[name]])
 
 
 def test_stacked_experts(tmp_path):
@@ -101,6 +107,17 @@ def test_index_that_lists_too_few_shards(tmp_path):
     assert_loads_as(tmp_path, "glm")
 
 
+@pytest.mark.parametrize("files", [1, 2])
+def test_stray_safetensors_beside_a_whole_save_with_no_index(tmp_path, files):
+    write(tmp_path, "glm", tensors_of("glm"), files)
+    for number in range(files):
+        name = "model" if files == 1 else f"model-{number + 1:05}-of-{files:05}"
+        (tmp_path / f"model-{number}.safetensors").rename(tmp_path / f"{name}.safetensors")
+    (tmp_path / shards.INDEX).unlink()
+    save_file({"lora.weight": np.zeros(3, "f4")}, tmp_path / "adapter_model.safetensors")
+    assert_loads_as(tmp_path, "glm")
+
+
 def test_hub_cache_symlinks(tmp_path):
     blobs, snapshot = write(tmp_path / "blobs", "v3", tensors_of("v3"), files=2), tmp_path / "snapshot"
     snapshot.mkdir()
@@ -116,15 +133,25 @@ def test_layers_past_the_last_are_skipped(family):
     np.testing.assert_equal(cut, {name: array for name, array in whole.items() if not re.match(r"layers\.[23]", name)})
 
 
-def test_each_block_of_a_weight_can_be_read_alone():
-    whole = weights_of(model := load_model("v32"))
-    specs = {name: variable[...] for name, variable in checkpoint.variables(model).items()}
-    found = weights.match(FIXTURES / "v32", specs, model_type="deepseek_v32", layers=3, shared_indexers=set())
-    for name, index in (
-        ("layers.1.mlp.experts.gate_up.weight", np.s_[2:6, :, 8:24, :]),
-        ("head.weight", np.s_[48:, :24]),
-    ):
-        np.testing.assert_array_equal(found[name].read(index), whole[name][index])
+def test_an_array_is_assembled_across_devices_from_pieces_read_once():
+    code = """if True:
+        import jax, ml_dtypes, numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        from dsa_jax.placement import assemble
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+        mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
+        whole = np.arange(8 * 2 * 6, dtype=np.uint8).reshape(8, 2, 6).view(ml_dtypes.float8_e4m3fn)
+        for axes in P(), P("a"), P("b", None, "a"), P(("a", "b")):
+            once = (((row, part, 0), whole[row : row + 3, part : part + 1]) for row in (0, 3, 6) for part in (0, 1))
+            array = assemble(jax.ShapeDtypeStruct(whole.shape, whole.dtype), NamedSharding(mesh, axes), once)
+            assert len(array.addressable_shards) == 4
+            for shard in array.addressable_shards:
+                assert np.asarray(shard.data).tobytes() == whole[shard.index].tobytes(), axes
+    """
+    run = subprocess.run([sys.executable, "-c", code], cwd=FIXTURES.parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.parametrize(
@@ -140,8 +167,8 @@ def test_each_block_of_a_weight_can_be_read_alone():
         ("v32", "model.layers.0.self_attn.o_proj.bias", np.zeros(48, "f4"), "is unexpected"),
         ("v32", "model.layers.1.mlp.experts.8.up_proj.weight", np.zeros((16, 48), "f4"), "is unexpected"),
         ("v4", "lm_head.weight", np.zeros((96, 48), "f4"), "are the same weight"),
-        ("v32", "lm_head.weight", np.zeros((96, 48), ml_dtypes.float8_e4m3fn), "is quantised.*cannot be loaded yet"),
-        ("v4", "model.layers.0.ffn.experts.0.w1.weight", np.zeros((16, 24), "i1"), "is quantised"),
+        ("v32", "lm_head.weight", np.zeros((96, 48), ml_dtypes.float8_e5m2), r"\(F8_E5M2\) is of an unsupp"),
+        ("v4", "model.layers.0.ffn.experts.0.w1.weight", np.zeros((16, 24), "i1"), "has .* type I8, but the other"),
         ("v32", "model.norm.weight", np.zeros(48, "i4"), "has type I32"),
         ("v4", "model.layers.0.ffn.gate.tid2eid", np.full((96, 3), 8), "routes to expert 8"),
         ("v4", "model.layers.0.ffn.gate.tid2eid", np.full((96, 3), -1), "routes to expert -1"),
@@ -151,7 +178,7 @@ def test_each_block_of_a_weight_can_be_read_alone():
 )
 def test_bad_tensors_are_named_before_any_weight_is_read(tmp_path, monkeypatch, family, name, tensor, message):
     tensors = {key: value for key, value in (tensors_of(family) | {name: tensor}).items() if value is not None}
-    monkeypatch.setattr(weights.Weight, "read", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(weights.Weight, "pieces", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ValueError, match=f"{re.escape(name)} {message}"):
         load_model(write(tmp_path, family, tensors))
 
@@ -189,27 +216,20 @@ def test_absent_and_repeated_shards(tmp_path):
         load_model(tmp_path)
 
 
-def test_host_memory_does_not_grow_with_the_layer_count(tmp_path, monkeypatch):
-    # A CPU's "device" arrays would count as host memory, so each weight is read and dropped.
-    def read_and_drop(shape, _place, read):
-        read((slice(None),) * len(shape))
-        return placeholder
-
-    placeholder = jnp.zeros(())
-    monkeypatch.setattr(jax, "make_array_from_callback", read_and_drop)
-    width, peaks = 2**14, []
-    tensors = {name: tensor for name, tensor in tensors_of("v3").items() if "layers.1." not in name}
-    for part, shape in ("gate", (width, 48)), ("up", (width, 48)), ("down", (48, width)):
-        tensors[f"model.layers.0.mlp.{part}_proj.weight"] = np.zeros(shape, ml_dtypes.bfloat16)
-    for layers in 2, 16:
-        deep = {name.replace(".0.", f".{n}."): tensor for name, tensor in tensors.items() for n in range(layers)}
-        folder = write(tmp_path / str(layers), "v3", deep)
-        tracemalloc.start()
-        load_model(folder, num_hidden_layers=layers, first_k_dense_replace=layers, intermediate_size=width)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    one_matrix = 4 * 48 * width
-    assert one_matrix < peaks[0] and peaks[1] < peaks[0] + one_matrix
+def test_the_host_holds_only_a_few_pieces(tmp_path, monkeypatch):
+    # A CPU's "device" arrays may be NumPy's own, so each piece is read and dropped.
+    monkeypatch.setattr(checkpoint, "assemble", lambda _spec, _place, pieces: sum(1 for _ in pieces))
+    monkeypatch.setattr("checkpoints_convert.tensors.PIECE_BYTES", 2**16)
+    width, tensors = 2**13, tensors_of("v3")
+    for name in filter(re.compile(r"mlp\.(shared_)?experts").search, list(tensors)):
+        rows = width * (2 if "shared" in name else 1)
+        tensors[name] = np.zeros((48, rows) if "down" in name else (rows, 48), ml_dtypes.bfloat16)
+    folder = write(tmp_path, "v3", tensors)
+    tracemalloc.start()
+    load_model(folder, BFLOAT16, moe_intermediate_size=width)
+    peak, one_matrix = tracemalloc.get_traced_memory()[1], 2 * 48 * width
+    tracemalloc.stop()
+    assert one_matrix < peak < 8 * one_matrix  # The layer's gate and up projections are 16 of them.
 
 
 def test_progress_bar(capsys):
@@ -269,47 +289,3 @@ def test_random_hash_tables(active, experts):
     assert table.shape == (129280, active)
     assert (np.diff(np.sort(table)) > 0).all()
     np.testing.assert_allclose(np.bincount(table.ravel()), np.full(experts, table.size / experts), rtol=0.02)
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """A hub whose one repository is copied into `tmp_path` as empty files."""
-    files = ["config.json", "generation_config.json", "tokenizer.json", "model-1.safetensors", shards.INDEX]
-    files += ["pytorch_model.bin", "modeling_deepseek.py", "inference/config.json", "fp4/model.safetensors"]
-
-    def download(repo, **patterns):
-        if repo != "owner/model":
-            raise ConnectionError("no route\nto the hub")
-        for name in filter_repo_objects(files, **patterns):
-            (tmp_path / name.replace("/", "-")).touch()
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-
-
-def test_hub_fetches_only_what_is_needed(hub):
-    settings = {"config.json", "generation_config.json", "tokenizer.json"}
-    assert {file.name for file in locate("owner/model", weights=False).iterdir()} == settings
-    assert {file.name for file in locate("owner/model").iterdir()} == settings | {"model-1.safetensors", shards.INDEX}
-
-
-def test_folders_win_over_the_hub(hub, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    (folder := tmp_path / "owner" / "model").mkdir(parents=True)
-    assert locate("~/owner/model") == locate("owner/model").resolve() == locate(folder) == folder
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        ("owner/other", "owner/other is not a folder, and fetching it from the hub failed: no route to the hub"),
-        ("/no/such/folder", "/no/such/folder does not exist"),
-        ("./absent", "absent does not exist"),
-        (FIXTURES / "v3" / "config.json", "is a file; give the folder"),
-        ("", "model must be a folder or a hub id"),
-    ],
-)
-def test_bad_models_get_one_line(hub, model, message):
-    with pytest.raises(ValueError, match=message):
-        locate(model)

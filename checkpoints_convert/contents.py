@@ -1,0 +1,79 @@
+"""What a conversion is to write: the source's tensors and small files, cut or expanded as asked."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from checkpoints_convert import names, shards
+from checkpoints_convert.completeness import check_complete
+from checkpoints_convert.expansion import expanded
+from checkpoints_convert.files import CONFIG, companions, read_json
+from checkpoints_convert.listing import Listing
+from checkpoints_convert.quantisation import declared
+from checkpoints_convert.stacks import Stack
+from checkpoints_convert.tensors import Tensor
+
+logger = logging.getLogger(__name__)
+
+PER_LAYER = "layer_types", "mlp_layer_types", "compress_ratios", "indexer_types", "index_topk_pattern"
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: list[Tensor]
+    small_files: dict[str, bytes]
+    sources: list[Path]
+
+    def fingerprint(self) -> str:
+        """Changes when the options do, or a file that tensors come from."""
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.sources]
+        pieces = [(tensor.name, tensor.dtype, tensor.shape, tensor.piece_rows()) for tensor in self.tensors]
+        return hashlib.sha256(json.dumps([stamps, pieces]).encode()).hexdigest()
+
+
+def checked_config(folder: Path, layers: int | None) -> dict[str, Any]:
+    file = folder / CONFIG
+    config = read_json(file)
+    if config.get("model_type") not in names.MODEL_TYPES:
+        raise ValueError(
+            f"{file}: model_type={config.get('model_type')!r} is not one of {', '.join(names.MODEL_TYPES)}"
+        )
+    declared(config, file)
+    total = config.get("num_hidden_layers")
+    if type(total) is not int or total < 1:
+        raise ValueError(f"{file}: num_hidden_layers={total!r} must be an integer of at least 1")
+    if layers is not None and (type(layers) is not int or not 1 <= layers <= total):
+        raise ValueError(f"layers={layers!r} is not valid; use an integer from 1 to the model's {total}")
+    return config
+
+
+def contents_of(folder: Path, layers: int | None, dtype: str | None) -> Contents:
+    config = checked_config(folder, layers)
+    listing = Listing(folder, lambda name: layers is None or not names.is_past(name, layers))
+    check_complete(listing, config["model_type"], layers or config["num_hidden_layers"])
+    entries = [listing.entries[name] for name in sorted(listing.entries)]
+    stored = [tensor for entry in entries for tensor in entry.tensors]
+    has_mtp = any(names.is_past(tensor.name, config["num_hidden_layers"]) for tensor in stored)
+    if layers is None and (absent := shards.absent_shards(folder)):
+        lost = "any MTP tensors in it are" if has_mtp else "any MTP block is"
+        logger.warning("%s: the index lists %s, which is not there; %s left out", folder, absent[0], lost)
+
+    small_files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in companions(folder)}
+    if layers or dtype:
+        small_files[CONFIG] = json.dumps(_changed(config, layers, dtype), indent=2).encode() + b"\n"
+    sources = {part.file for tensor in stored for part in (tensor.members if isinstance(tensor, Stack) else [tensor])}
+    return Contents([expanded(entry) for entry in entries] if dtype else stored, small_files, sorted(sources))
+
+
+def _changed(config: dict[str, Any], layers: int | None, dtype: str | None) -> dict[str, Any]:
+    if layers:
+        cut = {key: config[key][:layers] for key in PER_LAYER if isinstance(config.get(key), list | str)}
+        no_mtp = {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in config}
+        config = config | cut | no_mtp | {"num_hidden_layers": layers}
+    if dtype:
+        config = {key: value for key, value in config.items() if key not in ("quantization_config", "expert_dtype")}
+        config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    return config

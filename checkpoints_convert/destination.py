@@ -1,0 +1,105 @@
+"""The folder that a conversion fills. The new checkpoint grows in a subfolder, and moves up only when it is whole."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from checkpoints_convert.converted import MANIFEST, UNFINISHED, WEIGHTS, read_manifest
+from checkpoints_convert.files import COMPANIONS
+
+PLAN = "plan"  # Identifies the source and the options of an unfinished conversion.
+OURS = sorted({WEIGHTS, *(Path(pattern).parts[0] for pattern in COMPANIONS)})  # All else in the folder is left alone.
+
+
+class Destination:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.staging = folder, folder / UNFINISHED
+
+    @property
+    def whole(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def check_apart(self, source: Path, files: Iterable[Path] = ()) -> None:
+        """`files` are the source's, which may be links."""
+        ours, theirs = self.folder.resolve(), source.resolve()
+        if ours.is_relative_to(theirs) or any(path.resolve().is_relative_to(ours) for path in (source, *files)):
+            raise ValueError(f"{self.folder} overlaps the source {source}, which is never written to; choose another")
+
+    def check_ours(self) -> None:
+        if self.whole:
+            read_manifest(self.folder)
+        elif self.folder.exists(follow_symlinks=False) and not self.folder.is_dir():
+            raise ValueError(f"{self.folder} exists and is not a folder; choose another")
+        elif self.folder.exists() and not (self.staging / PLAN).exists():
+            others = set(os.listdir(self.folder)) - {UNFINISHED, "lost+found", ".DS_Store"}
+            if others:
+                raise ValueError(
+                    f"{self.folder} exists, holds {min(others)} and is not a converted checkpoint, "
+                    "so not even --force overwrites it; choose an empty or new folder"
+                )
+
+    def staged_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.staging.rglob("*") if file.is_file())
+
+    @contextmanager
+    def claimed(self, plan: str, force: bool) -> Iterator[None]:
+        """Hold the staging folder against other runs. What an earlier run with the same `plan` wrote is kept."""
+        self.staging.mkdir(parents=True, exist_ok=True)
+        with (self.staging / PLAN).open("a+") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another conversion is writing to {self.folder}") from None
+            file.seek(0)
+            if (earlier := file.read()) not in ("", plan) and not force:
+                raise ValueError(
+                    f"{self.folder} holds an unfinished conversion of other files, or with other options; "
+                    "repeat that command to finish it, or discard it with --force"
+                )
+            self._undo_publishing()
+            if earlier != plan:
+                _remove(self.staging / WEIGHTS)
+                file.truncate(0)
+                file.write(plan)
+                file.flush()
+            for path in self.staging.iterdir():
+                if path.name not in (PLAN, WEIGHTS):
+                    _remove(path)
+            for path in self.staging.glob(f"{WEIGHTS}/*/*.__lock"):  # Chunks that were being written.
+                path.unlink()
+            (self.staging / WEIGHTS).mkdir(exist_ok=True)
+            yield
+
+    def stage(self, name: str, content: bytes) -> None:
+        (self.staging / name).parent.mkdir(exist_ok=True)
+        with (self.staging / name).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def publish(self) -> None:
+        """The folder has no manifest while it is changed, so it cannot be loaded as a mixture of old and new."""
+        _remove(self.folder / MANIFEST)
+        for name in *OURS, MANIFEST:
+            _remove(self.folder / name)
+            if (self.staging / name).exists():
+                (self.staging / name).rename(self.folder / name)
+        _remove(self.staging)
+
+    def _undo_publishing(self) -> None:
+        """After a run that was killed in `publish`, weights with no manifest are the old ones or the only new ones."""
+        if not self.whole and (self.folder / WEIGHTS).exists():
+            if (self.staging / WEIGHTS).exists():
+                _remove(self.folder / WEIGHTS)
+            else:
+                (self.folder / WEIGHTS).rename(self.staging / WEIGHTS)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,44 @@
+"""Builds a sharded array from pieces, on its devices, so that the host holds only a few pieces at a time."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, SingleDeviceSharding
+
+from checkpoints_convert.weights import Piece
+
+
+def assemble(spec: jax.ShapeDtypeStruct, place: NamedSharding, pieces: Iterable[Piece]) -> Array:
+    """`pieces` cover the array. Each is read once, however many devices take a part of it."""
+    local = place.shard_shape(spec.shape)
+    origins = {
+        device: np.array([part.start or 0 for part in index])
+        for device, index in place.addressable_devices_indices_map(spec.shape).items()
+        if index is not None
+    }
+    shards: dict[jax.Device, Array] = {}
+    for corner, block in pieces:
+        for device, origin in origins.items():
+            low, high = np.maximum(corner, origin), np.minimum(np.add(corner, block.shape), origin + local)
+            if (high <= low).any():
+                continue
+            part = block[tuple(map(slice, low - corner, high - corner))]
+            if part.shape == local:
+                shards[device] = jax.device_put(part, device)
+                continue
+            if device not in shards:
+                shards[device] = jnp.zeros(local, spec.dtype, device=SingleDeviceSharding(device))
+            shards[device] = _insert(shards[device], jax.device_put(part, device), (low - origin).tolist())
+        jax.block_until_ready(list(shards.values()))  # Or pieces would queue up behind the transfers.
+    return jax.make_array_from_single_device_arrays(spec.shape, place, [shards[device] for device in origins])
+
+
+@partial(jax.jit, donate_argnums=0)
+def _insert(whole: Array, part: Array, corner: list[int]) -> Array:
+    bits = jnp.dtype(f"uint{8 * whole.dtype.itemsize}")  # On a CPU, XLA would rewrite the whole of an FP8 array.
+    old, new = (lax.bitcast_convert_type(x, bits) for x in (whole, part))
+    return lax.bitcast_convert_type(lax.dynamic_update_slice(old, new, corner), whole.dtype)
