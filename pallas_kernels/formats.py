@@ -99,7 +99,8 @@ class Rounded:
         return Rounded(self.values[rows], self.scales[:, rows])
 
     def expand(self, dtype: DTypeLike) -> Array:
-        return (self.values.astype(jnp.float32) * jnp.repeat(self.scales.T, BLOCK, 1)[:, : self.shape[1]]).astype(dtype)
+        values = lax.optimization_barrier(self.values)  # Or XLA on a GPU cancels the rounding against this widening.
+        return (values.astype(jnp.float32) * jnp.repeat(self.scales.T, BLOCK, 1)[:, : self.shape[1]]).astype(dtype)
 
 
 def expand(x: Array | Quantised | Rounded, dtype: DTypeLike) -> Array:

@@ -22,18 +22,8 @@ from jaxlib.mlir.dialects import llvm, nvvm, vector
 type Ref = Any
 
 WARPGROUP = 128
-MULTIPROCESSORS = 132  # An H100 SXM's or an H200's. Only speed depends on it.
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-
-
-def compiler_params(approx_math: bool = False) -> plgpu.CompilerParams:
-    return plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane,
-        unsafe_no_auto_barriers=True,
-        reduction_scratch_bytes=0,
-        approx_math=approx_math,
-    )
 
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
@@ -42,7 +32,7 @@ def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
     return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
-def swizzled_offset(row: Array, chunk: Array, row_bytes: int) -> Array:
+def swizzled_offset(row: Array, chunk: Array | int, row_bytes: int) -> Array:
     """Where a chunk of a row's first 128 bytes lies. Each further 128 bytes lie 1,024 bytes on."""
     return (row >> 3) * (8 * row_bytes) + (row & 7) * 128 + (chunk ^ (row & 7)) * 16
 

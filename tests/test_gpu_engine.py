@@ -8,8 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from dsa_jax import LLM, SamplingParams
+from dsa_jax.engine import engine
+from dsa_jax.layers.params import Precision
+from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import device_obstacle
 
 pytestmark = pytest.mark.skipif(bool(device_obstacle()) or not find_spec("torch"), reason="needs Hopper and torch")
@@ -18,9 +22,12 @@ OPTIONS = {"warmup": False, "max_running_requests": 2, "context_length": 1024, "
 
 
 @pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("real-heads"), Path(__file__).parents[1] / "scripts" / "make_fixtures.py"
-    subprocess.run([sys.executable, script, "--real-heads", folder], check=True)
+def checkpoints(tmp_path_factory, worker_id):
+    root, script = tmp_path_factory.getbasetemp(), Path(__file__).parents[1] / "scripts" / "make_fixtures.py"
+    folder = (root if worker_id == "master" else root.parent) / "real-heads"  # Workers share it.
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            subprocess.run([sys.executable, script, "--real-heads", folder], check=True)
     return folder
 
 
@@ -33,9 +40,21 @@ def errors(found, expected):
 def test_float32_matches_transformers(checkpoints, family):
     expected = np.load(checkpoints / family / "expected.npz")
     llm = LLM(checkpoints / family, dtype="float32", **OPTIONS)
-    error = errors(llm.logits(expected["prompt"].tolist()), expected["logits"]).max()
-    print(f"{family}: largest float32 error {error:.1e}")
-    assert error < 1e-4
+    prompt = expected["prompt"].tolist()
+    error, selections = errors(llm.logits(prompt), expected["logits"]), llm.selections(prompt)
+    # Among this many scores, two at the cut can be within float32's rounding of each other. A swap of that pair is no
+    # fault, but it changes the token and reaches the later ones.
+    swaps = [
+        (token, layer, len(np.setdiff1d(ours, theirs)))
+        for layer in selections
+        if f"selections.{layer}" in expected
+        for token, (ours, theirs) in enumerate(zip(selections[layer], expected[f"selections.{layer}"], strict=True))
+        if set(ours) != set(theirs)
+    ]
+    first, _, swapped = min(swaps, default=(len(prompt), 0, 1))
+    print(f"{family}: largest float32 error {error[:first].max():.1e} in {first} tokens; swaps {sorted(swaps)[:9]}")
+    assert error[:first].max() < 1e-4 and np.median(error) < 1e-4
+    assert swapped == 1 and len(swaps) < 0.01 * len(prompt) * len(selections)
 
 
 @families
@@ -77,3 +96,22 @@ def test_kernels_select_what_xla_selects(checkpoints, family):
     overlap = np.mean([len(np.intersect1d(a, b)) / len(a) for a, b in zip(gpu, xla, strict=True)])
     print(f"{family}: {overlap:.2%} of selections agree")
     assert overlap > 0.98
+
+
+@pytest.mark.parametrize(("family", "preset"), [("v32", "DeepSeek-V3.2"), ("v4", "DeepSeek-V4-Flash")])
+def test_quantised_weights_run_on_the_kernels(checkpoints, family, preset, caplog, monkeypatch):
+    prompt = np.load(checkpoints / family / "expected.npz")["prompt"].tolist()
+    formats = {key: PRESETS[preset][key] for key in ("quantization_config", "expert_dtype") if key in PRESETS[preset]}
+    options = OPTIONS | {"load_format": "dummy", "hf_overrides": formats | {"index_topk": 768}}
+    with caplog.at_level(logging.INFO, "dsa_jax"):
+        gpu = LLM(checkpoints / family, **options).logits(prompt)
+    assert any(line.startswith("matmul uses the gpu") for line in caplog.messages)
+    assert "xla back end" not in caplog.text
+    xla = LLM(checkpoints / family, kernel_backend="xla", **options).logits(prompt)
+    # The same quantised weights, with nothing rounded. Dummy weights are quantised only when `dtype` is "auto".
+    monkeypatch.setattr(engine, "choose_precision", lambda *_: Precision(np.dtype("float32")))
+    exact = LLM(checkpoints / family, **options).logits(prompt)
+
+    rounding, apart, off = (np.median(errors(*pair)) for pair in [(xla, exact), (gpu, xla), (gpu, exact)])
+    print(f"{family}, quantised: XLA to float32 {rounding:.1e}, Pallas to float32 {off:.1e}, Pallas to XLA {apart:.1e}")
+    assert apart < 1.5 * rounding < 0.5 and off < 1.25 * rounding

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import simt
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats import Rounded
+from pallas_kernels.launch import launch
 from pallas_kernels.simt import Ref
 from pallas_kernels.tiles import ALIGN, Tiles, cut
 
@@ -104,13 +105,14 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
                     pl.when(my_count & size != 0)(partial(store, size, first_column))
                 plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
-    return plgpu.kernel(
+    return launch(
         grouped_matmul_kernel,
+        x,
+        weights,
+        tiles,
         out_type=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
-        grid=(len(tiles.groups) * column_tiles,),
-        grid_names=("block",),
-        num_threads=warpgroups + 1,
-        thread_name="warpgroup",
+        blocks=len(tiles.groups) * column_tiles,
+        warpgroups=warpgroups + 1,
         scratch_types=[
             plgpu.SMEM((STAGES, tile_rows, DEPTH), x.dtype, transforms=simt.swizzled(x.dtype)),
             plgpu.SMEM((STAGES, columns, DEPTH), x.dtype, transforms=simt.swizzled(x.dtype)),
@@ -118,6 +120,5 @@ def grouped_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> A
             plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
             plgpu.Barrier(num_arrivals=warpgroups, num_barriers=STAGES),
         ],
-        compiler_params=simt.compiler_params(),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(x, weights, tiles)
+        interpret=interpret,
+    )

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import simt
+from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.paging import Pages
 from pallas_kernels.simt import Ref
 
@@ -62,7 +62,7 @@ def gather_xla(keys: Array, scales: Array, plan: GatherPlan, page_size: int) -> 
 @jax.jit(static_argnames=("page_size", "spare", "interpret"))
 def gather_gpu(keys: Array, scales: Array, plan: GatherPlan, page_size: int, spare: int, interpret: bool) -> Gathered:
     """Unlike XLA's gather, it touches only the pages in use. `spare` rows follow the buffer, for reads past its end."""
-    blocks = min(len(plan.pages), 2 if interpret else 4 * simt.MULTIPROCESSORS)
+    blocks = min(len(plan.pages), 2 if interpret else 4 * MULTIPROCESSORS)
 
     def gather_pages(pools: list[Ref], plan: GatherPlan, keys: Ref, scales: Ref, staged: list[Ref], ready: Ref) -> None:
         block = lax.axis_index("block")
@@ -78,16 +78,16 @@ def gather_gpu(keys: Array, scales: Array, plan: GatherPlan, page_size: int, spa
             plgpu.wait_smem_to_gmem(0)
 
     rows = len(plan.pages) * page_size + spare
-    keys, scales = plgpu.kernel(
+    keys, scales = launch(
         gather_pages,
+        [keys, scales],
+        plan,
         out_type=[jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in (keys, scales)],
-        grid=(blocks,),
-        grid_names=("block",),
+        blocks=blocks,
         scratch_types=[
             [plgpu.SMEM((page_size, *x.shape[1:]), x.dtype) for x in (keys, scales)],
             plgpu.Barrier(num_arrivals=2),
         ],
-        compiler_params=simt.compiler_params(),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )([keys, scales], plan)
+        interpret=interpret,
+    )
     return Gathered(keys, scales, plan.starts)

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import simt
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer.gpu_keys import DIM, Buffers, Keys, ready_barriers, share, stream
+from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.simt import Ref
 
 STEP, STAGES = 128, 2
@@ -21,7 +22,7 @@ PER_HEAD = plgpu.Layout.WGMMA.reduce(0)
 
 def _splits(tokens: int, width: int) -> int:
     """How many blocks share one token's keys, so that even one token fills the card."""
-    return max(1, min(min(WAVES, 4 * tokens) * simt.MULTIPROCESSORS // tokens, width // STEP))
+    return max(1, min(min(WAVES, 4 * tokens) * MULTIPROCESSORS // tokens, width // STEP))
 
 
 def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: int, interpret: bool) -> Array:
@@ -61,11 +62,14 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
     def bytes_or_fp8(*shape: int) -> Any:
         return plgpu.RefUnion(*(plgpu.SMEM(shape, dtype, transforms=simt.swizzled(FP8)) for dtype in (jnp.uint8, FP8)))
 
-    return plgpu.kernel(
+    return launch(
         index_logits_decode,
+        q,
+        keys,
+        weights,
+        lengths,
         out_type=jax.ShapeDtypeStruct((tokens, width), jnp.float32),
-        grid=(tokens * splits,),
-        grid_names=("block",),
+        blocks=tokens * splits,
         scratch_types=[
             bytes_or_fp8(heads, DIM),
             bytes_or_fp8(STAGES, STEP, DIM),
@@ -73,6 +77,5 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
             ready_barriers(STAGES, STEP, keys.pages),
             plgpu.Barrier(),
         ],
-        compiler_params=simt.compiler_params(),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(q, keys, weights, lengths)
+        interpret=interpret,
+    )

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import simt
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer.gpu_keys import DIM, Buffers, Keys, ready_barriers, share, stream
+from pallas_kernels.launch import launch
 from pallas_kernels.simt import Ref
 
 HEADS = (32, 64)
@@ -116,11 +117,14 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
 
         lax.while_loop(lambda left: highest(left) > 0, score_request, my_lengths)
 
-    return plgpu.kernel(
+    return launch(
         index_logits_prefill,
+        q,
+        keys,
+        weights,
+        lengths,
         out_type=jax.ShapeDtypeStruct((tokens, width), jnp.float32),
-        grid=(blocks * splits,),
-        grid_names=("block",),
+        blocks=blocks * splits,
         scratch_types=[
             plgpu.SMEM((2 * PANEL, DIM), FP8, transforms=simt.swizzled(FP8)),
             Buffers(
@@ -129,5 +133,4 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
                 ready_barriers(STAGES, STEP, keys.pages),
             ),
         ],
-        compiler_params=simt.compiler_params(),
-    )(q, keys, weights, lengths)
+    )

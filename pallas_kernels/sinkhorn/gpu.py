@@ -5,10 +5,9 @@ from functools import partial
 import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import simt
 from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.launch import launch
 from pallas_kernels.simt import WARPGROUP, Ref
 
 
@@ -33,11 +32,10 @@ def sinkhorn(matrices: Array, rounds: int, eps: float, interpret: bool) -> Array
             for i, x in enumerate(column):
                 out[i, j, mine] = x
 
-    return plgpu.kernel(
+    return launch(
         sinkhorn_kernel,
+        by_token,
         out_type=jax.ShapeDtypeStruct(by_token.shape, by_token.dtype),
-        grid=(by_token.shape[2] // WARPGROUP,),
-        grid_names=("block",),
-        compiler_params=simt.compiler_params(),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(by_token).transpose(2, 0, 1)[:tokens]
+        blocks=by_token.shape[2] // WARPGROUP,
+        interpret=interpret,
+    ).transpose(2, 0, 1)[:tokens]

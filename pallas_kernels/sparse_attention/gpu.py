@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.formats import Fp8Rows, Plain
+from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.simt import Ref
 from pallas_kernels.sparse_attention import gpu_gather as gather
 from pallas_kernels.sparse_attention.gpu_gather import ROWS
@@ -51,7 +52,7 @@ def obstacle(q: Array, sources: Sequence[Source], value_dim: int) -> str | None:
 
 def _splits(items: int, steps: int) -> int:
     """How many blocks share one token's rows, when there are too few tokens to fill the card."""
-    return max(1, min(simt.MULTIPROCESSORS // items, steps, 32))
+    return max(1, min(MULTIPROCESSORS // items, steps, 32))
 
 
 class _Shared(NamedTuple):
@@ -274,7 +275,7 @@ def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value
     tokens, heads, dim = q.shape
     items = tokens * pl.cdiv(heads, HEADS)
     splits = _splits(items, sum(pl.cdiv(source.slots, ROWS) for source in sources))
-    blocks = min(items * splits, 2 if interpret else simt.MULTIPROCESSORS)
+    blocks = min(items * splits, 2 if interpret else MULTIPROCESSORS)
     padded_heads = max(heads, HEADS)
 
     def sparse_attention_kernel(q: Ref, sources: Sequence[Source], sink: Ref, out: Ref, *rest: Any) -> None:
@@ -297,17 +298,18 @@ def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value
     )
     out_types = [jax.ShapeDtypeStruct((splits, tokens, heads, value_dim), q.dtype)]
     out_types += [jax.ShapeDtypeStruct((splits, tokens, padded_heads), jnp.float32)] * (splits > 1)
-    out, *log_totals = plgpu.kernel(
+    out, *log_totals = launch(
         sparse_attention_kernel,
+        q,
+        list(sources),
+        jnp.pad(sink, (0, padded_heads - heads)),
         out_type=out_types,
-        grid=(blocks,),
-        grid_names=("block",),
-        num_threads=3,
-        thread_name="warpgroup",
+        blocks=blocks,
+        warpgroups=3,
         scratch_types=[smem],
-        compiler_params=simt.compiler_params(approx_math=True),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(q, list(sources), jnp.pad(sink, (0, padded_heads - heads)))
+        approx_math=True,
+        interpret=interpret,
+    )
     if splits == 1:
         return out[0]
     return (out * jax.nn.softmax(log_totals[0][..., :heads, None], axis=0)).sum(0).astype(q.dtype)

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import simt
+from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.simt import Ref
 
 BINS = 256
@@ -39,7 +40,7 @@ class _Shape(NamedTuple):
 
 def _shape(rows: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
-    few = rows <= simt.MULTIPROCESSORS
+    few = rows <= MULTIPROCESSORS
     threads = 1024 if few else 256 if k <= 1024 else 512
     groups = max(4, 2 * pl.next_power_of_2(k) // threads)
     expected = 0.75 * groups
@@ -196,7 +197,7 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
     threads = shape.threads
 
     def top_k_kernel(scores: Ref, lengths: Ref, out: Ref, *smem: Ref) -> None:
-        row = rows - 1 - lax.axis_index("row")  # The last rows are the longest, and were written last.
+        row = rows - 1 - lax.axis_index("block")  # The last rows are the longest, and were written last.
         length = jnp.minimum(lengths[row], scores.shape[1])
 
         @pl.when(length <= k)
@@ -211,13 +212,12 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
         def _() -> None:
             _select(scores.at[row], length, out.at[row], k, shape, [simt.shared_address(ref) for ref in smem])
 
-    return plgpu.kernel(
+    return launch(
         top_k_kernel,
+        scores,
+        lengths,
         out_type=jax.ShapeDtypeStruct((rows, k), jnp.int32),
-        grid=(rows,),
-        grid_names=("row",),
-        num_threads=threads // simt.WARPGROUP,
-        thread_name="warpgroup",
+        blocks=rows,
+        warpgroups=threads // simt.WARPGROUP,
         scratch_types=[plgpu.SMEM((size,), jnp.int32) for size in (2 * shape.slots * threads, 12 * BINS, 32)],
-        compiler_params=simt.compiler_params(),
-    )(scores, lengths)
+    )

@@ -7,6 +7,7 @@ import pytest
 from backends import GPU, compiled_backends, every_backend, f64, lower_for_cuda, needs_hopper, relative_error
 
 import pallas_kernels as pk
+from pallas_kernels import indexer
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer import gpu, select
 from pallas_kernels.indexer.gather import plan_gather
@@ -86,6 +87,16 @@ def test_selection_from_pages(how, counts, heads, page, width, decode):
         expected = np.sort(np.argsort(-row, kind="stable")[:100])
         np.testing.assert_array_equal(np.sort(columns[: len(expected)]), expected)
         assert (columns[len(expected) :] == -1).all()
+
+
+@needs_hopper
+def test_selection_in_tiles_of_queries(monkeypatch):
+    args, pages, _ = paged_case(np.random.default_rng(0), [1, 150, 38], 64, 64, 16, False)
+    plan = plan_gather(pages, args[4], "contiguous")
+    whole = select(*args, 100, pages=pages, backend="xla")
+    monkeypatch.setattr(indexer, "SCORE_BYTES", 70 * 4 * pages.capacity)
+    tiled = jax.jit(lambda args: select(*args, 100, pages=pages, plan=plan, backend="gpu"))(args)
+    np.testing.assert_array_equal(np.sort(tiled), np.sort(whole))
 
 
 def test_gpu_logits_from_pages():

@@ -81,6 +81,12 @@ def test_every_fp4_code_under_scales_far_apart(how):
     np.testing.assert_array_equal(f64(found).T, E2M1[codes] * 2.0 ** (exponents - 127.0).repeat(32, 1))
 
 
+@compiled_backends
+def test_rounding_survives_compilation(how):
+    x, weight = jnp.full((2, 128), 1.0546875, jnp.bfloat16), Quantised(jnp.eye(128, dtype=FP8), jnp.ones((1, 1)))
+    assert (jax.jit(lambda x, weight: matmul(Rounded.of(x, True), weight, **how))(x, weight) == 1).all()
+
+
 @formats
 @pytest.mark.parametrize("backend", ["reference", "xla"])
 def test_float32_rows_round_nothing(backend, fp4, monkeypatch):

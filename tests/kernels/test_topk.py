@@ -63,3 +63,16 @@ def test_ties_near_ties_and_infinities(how, width, k, repeats):
 def test_lowers_for_cuda(rows, width, k):
     args = jax.ShapeDtypeStruct((rows, width), jnp.float32), jax.ShapeDtypeStruct((rows,), jnp.int32)
     assert "mosaic_gpu" in lower_for_cuda(lambda *args: pk.top_k(*args, k, backend="gpu"), *args)
+
+
+@compiled_backends
+def test_lengths_outside_the_row_are_cut_to_it(how):
+    found = pk.top_k(np.array([[1.0, 3, 2]] * 2), np.array([-4, 99]), 4, **how)
+    assert np.sort(found).tolist() == [[-1] * 4, [-1, 0, 1, 2]]
+
+
+@compiled_backends
+def test_arguments_that_are_slices_at_odd_offsets(how):
+    flat, lengths = np.random.default_rng(0).normal(size=64 * 300).astype(np.float32), np.arange(100, 200)
+    found = jax.jit(lambda x, n: pk.top_k(x[5 : 5 + 64 * 256].reshape(64, 256), n[3:67], 1, **how))(flat, lengths)
+    assert found.ravel().tolist() == [flat[5 + 256 * row :][: 103 + row].argmax() for row in range(64)]
