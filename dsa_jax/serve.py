@@ -4,7 +4,7 @@ import logging
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import uvicorn
 from jax.errors import JaxRuntimeError
@@ -37,6 +37,9 @@ def serve(argv: Sequence[str] | None) -> None:
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
             _ = engine.chat  # Its files are read now, so that a fault in them is not blamed on a request.
+            if options.warmup:
+                with suppress(ValueError):  # A request that needs it will be told why there is none.
+                    _ = engine.vocabulary
             app = create_app(engine, name, flags.api_key, flags.max_queued_requests)
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
             # A second Ctrl-C cancels the open requests, and each would log a traceback.

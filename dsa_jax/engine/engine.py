@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -29,7 +28,6 @@ from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
 from dsa_jax.sharding import make_mesh
-from dsa_jax.text import preambles
 from dsa_jax.text.chat import ChatFormat, ChatPrompt, Tools
 from dsa_jax.text.tokenizer import Tokenizer
 from pallas_kernels.dispatch import device_obstacle
@@ -61,7 +59,7 @@ class Engine:
         self.eos = set(self.config.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos is not None:
             self.eos.add(self.tokenizer.eos)
-        self.options, self._model, self._folder = options, model, None if model is None else folder
+        self.options, self._folder = options, None if model is None else folder
         if options.chat_template:
             _ = self.chat  # A bad template is refused before the weights are read.
 
@@ -89,8 +87,6 @@ class Engine:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        if isinstance(self._model, str) and self._folder and not Path(self._model).expanduser().is_dir():
-            preambles.fetch(self._model, self._folder)
         return ChatFormat(self.config.model_type, self._folder, self.tokenizer, self.options.chat_template)
 
     @cached_property

@@ -7,6 +7,7 @@ from llguidance import regex_to_lark
 from dsa_jax.text import markup as m
 from dsa_jax.text.chat import Tools
 from dsa_jax.text.json_values import dumps
+from dsa_jax.text.literal import check_unicode
 from dsa_jax.text.schemas import Schema, alternatives
 
 MAX_GRAMMAR_CHARACTERS = 2**23
@@ -94,6 +95,8 @@ class _Grammar:
             return m.GLM_CALL, f"{call} ({dumps(m.GLM_CALL)} {call})*" if tools.parallel else call
         repeated = f"{call}+" if tools.parallel else call
         if tools.family == "v3.1":
+            # CALL and END_CALLS begin alike. Forcing that common text would rule out both of their tokens.
+            self._lines.append('%llguidance {"no_forcing": true}')
             return m.CALLS, f"{repeated} {dumps(m.END_CALLS)}"
         return f"<{m.BLOCK[tools.family]}>", f'"\\n" {repeated} {dumps(f"</{m.BLOCK[tools.family]}>")}'
 
@@ -151,6 +154,7 @@ class _Grammar:
 
 
 def _regex(pattern: str) -> str:
+    check_unicode("a regular expression", pattern)
     return f"/(?:{regex_to_lark(pattern, 'dw')})/"
 
 

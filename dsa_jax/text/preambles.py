@@ -22,16 +22,6 @@ EFFORTS = {"minimal": "low", "low": "low", "medium": "low", "high": "high", "xhi
 _README_TOOL = re.compile(r"\n### \{.*\}\nDescription: \{.*\}\n\nParameters: \{.*\}\n")
 
 
-def fetch(repo: str, snapshot: Path) -> None:
-    """Adds `FILES` to a snapshot of the hub's, which holds only what the model needs."""
-    import huggingface_hub
-
-    try:
-        huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=list(FILES.values()))
-    except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
-        logger.warning("The tool preamble of %s could not be fetched: %s", repo, error)
-
-
 class Preambles:
     def __init__(self, folder: Path | None, family: Family) -> None:
         self._family = family

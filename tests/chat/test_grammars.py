@@ -101,6 +101,10 @@ def test_right_calls_get_through_and_wrong_ones_do_not(words, family):
     several, one = (words.compile(tools=Tools(family, FUNCTIONS, True, parallel)) for parallel in (True, False))
     calls = ("get", RIGHT), ("get_time", {}), ("go", {}), ("go", {"far": True})
     assert words.accepts(several, reply(*calls)) and not words.accepts(one, reply(*calls))
+    constraint = GrammarConstraint(words.vocabulary, several, reasoning=False)
+    for token in words.tokenizer.encode(reply(*calls), add_special_tokens=False):  # As the model learned to write it.
+        assert words.allowed(constraint)[token]
+        constraint.advance(token)
     assert words.accepts(one, reply(("get", {"city": "a", "note": "nul", "days": True})))
     for wrong in {"city": ""}, {"unit": "K"}, {"code": "1/b"}, {"days": 0}, {"path": [{"x": 10}]}, {"other": 1}:
         assert not words.accepts(one, reply(("get", RIGHT | wrong)))
@@ -142,7 +146,8 @@ def tool(**parameters):
     ("given", "message"),
     [
         ({"regex": "("}, "not valid"),
-        ({"regex": "\ud800"}, "surrogate"),
+        ({"regex": "\ud800"}, "lone surrogate"),
+        ({"json_schema": {"const": "\ud800"}}, "lone surrogate"),
         ({"json_schema": {"type": "text"}}, "not valid.*text"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "not valid"),

@@ -5,7 +5,6 @@ import random
 import re
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import tokenizers
 
@@ -159,16 +158,11 @@ def test_the_checkpoint_chooses_the_format(tmp_path):
     assert (mine.family, mine.prompt(HELLO).text) == ("glm", "<arg_key>")
 
 
-def test_a_hub_model_gets_its_preamble_and_a_template_option_is_used(tmp_path, monkeypatch):
-    def download(repo, allow_patterns, **more):
-        if (name := "encoding/encoding_dsv4.py") in allow_patterns:
-            checkpoint(tmp_path, V4, {name: "TOOLS_TEMPLATE = 'theirs'"})
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+def test_llm_reads_its_folders_preamble_and_takes_a_template(tmp_path):
+    checkpoint(tmp_path, V4, {"encoding/encoding_dsv4.py": "TOOLS_TEMPLATE = 'theirs'"})
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny-v4"] | {"num_hidden_layers": 1}))
     (template := tmp_path / "t.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
-    llm = LLM("owner/model", load_format="dummy", chat_template=template, warmup=False)
+    llm = LLM(tmp_path, load_format="dummy", chat_template=template, warmup=False)
     assert llm.render(HELLO, TOOLS) == f"{BOS}\n\ntheirs"
     with pytest.raises(ValueError, match="no tokenizer"):
         llm.chat(HELLO)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SamplingParams
+from dsa_jax.text.constraints import GrammarConstraint
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -239,6 +240,15 @@ def test_logits_that_are_not_finite_fail_the_request_alone(llm, monkeypatch):
         patch.setattr(runner, "head", replace(runner.head, leaves=[leaf * np.nan for leaf in runner.head.leaves]))
         with pytest.raises(RuntimeError, match="not finite"):
             llm.generate("a")
+    assert_all_free(llm)
+
+
+def test_a_grammar_that_cannot_be_followed_fails_its_request_alone(llm, monkeypatch):
+    (expected,) = llm.generate("a", GREEDY)
+    monkeypatch.setattr(GrammarConstraint, "mask", lambda self: b"\xff" * 36)
+    with pytest.raises(ValueError, match="could not be followed"):
+        llm.generate("a", replace(GREEDY, regex="never"))
+    assert llm.generate("a", GREEDY) == [expected]
     assert_all_free(llm)
 
 

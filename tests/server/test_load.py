@@ -218,5 +218,7 @@ def test_a_soak(server, llm, caplog):
     now = metrics(server)
     assert done == {"malformed": 200, "abandoned": 200, "whole": 801, "streamed": 800}
     assert (now["num_used_tokens"], scheduler.slots.free) == (0, 3) and scheduler.preemptions > preemptions
-    assert now["generation_tokens_total"] - generated < 20_000  # The abandoned would add 100,000 if they ran on.
+    assert (
+        now["generation_tokens_total"] - generated < 20_000
+    )  # The abandoned would add several times that if they ran on.
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

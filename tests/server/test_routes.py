@@ -203,7 +203,7 @@ def test_tokenize_and_detokenize(server, real):
         assert server.http.post(path, json=body).status_code == 400
 
 
-def test_a_million_tokens_pass_the_limits_and_stall_no_other_request(server, llm, monkeypatch):
+def test_huge_prompts_pass_the_body_limit_and_stall_no_other_request(server, llm, monkeypatch):
     tokenizer, started, others_done = llm._engine.tokenizer, threading.Semaphore(0), threading.Event()
     encode = tokenizer.encode
 
@@ -211,7 +211,7 @@ def test_a_million_tokens_pass_the_limits_and_stall_no_other_request(server, llm
         if len(text) > 10**6:
             started.release()
             assert others_done.wait(60)
-            return [5] * 2**20
+            return [len(text)]
         return encode(text, *more)
 
     monkeypatch.setattr(tokenizer, "encode", slow)
@@ -220,7 +220,7 @@ def test_a_million_tokens_pass_the_limits_and_stall_no_other_request(server, llm
         assert started.acquire(timeout=60) and started.acquire(timeout=60)
         assert len(list(complete(server, stream=True))) == 12
         others_done.set()
-        assert [reply.result().json()["count"] for reply in huge] == [2**20] * 2
+        assert [reply.result().json()["tokens"] for reply in huge] == [[2**21]] * 2
     with pytest.raises(openai.BadRequestError, match="2000000 characters, and the context length is 8192"):
         complete(server, "a" * 2_000_000)
 
