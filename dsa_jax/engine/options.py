@@ -20,7 +20,7 @@ def _option(default: Any, kind: type, about: str, **rules: Any) -> Any:
 class Options:
     """None leaves a value to the engine, which chooses by the model and the device."""
 
-    dtype: str = _option("auto", str, "type of weights and activations", choices=("auto", "bfloat16", "float32"))
+    dtype: str = _option("auto", str, "type of activations and plain weights", choices=("auto", "bfloat16", "float32"))
     kv_cache_dtype: str = _option("auto", str, "type of cached rows", choices=("auto", "bfloat16", "fp8_e4m3"))
     load_format: str = _option("auto", str, "dummy is seeded random weights from a config", choices=("auto", "dummy"))
     hf_overrides: Mapping[str, Any] | None = _option(None, dict, "JSON object laid over config.json")
