@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -76,7 +77,11 @@ def check_shapes(op: str, **arrays: tuple[Any, str]) -> None:
                 raise ValueError(f"{op}: {name} has {axis}={size}, but an earlier argument has {axis}={sizes[axis]}")
 
 
-def check_integers(op: str, **arrays: Array | None) -> None:
-    for name, array in arrays.items():
-        if array is not None and not jnp.issubdtype(array.dtype, jnp.integer):
-            raise ValueError(f"{op}: {name} must hold integers, not {array.dtype}")
+def as_int32(op: str, name: str, values: Any) -> Array:
+    """Values beyond int32 stay out of range, and do not wrap into it."""
+    values = values if isinstance(values, Array) else np.asarray(values)
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        raise ValueError(f"{op}: {name} must hold integers, not {values.dtype}")
+    if not np.can_cast(values.dtype, np.int32):
+        values = values.clip(max(np.iinfo(values.dtype).min, -1), 2**31 - 1)
+    return jnp.asarray(values.astype(np.int32))

@@ -39,7 +39,9 @@ def check_backend(backend: str, option: str = "backend") -> None:
 
 def device_obstacle() -> str | None:
     """Why the GPU kernels cannot run on the default device, if they cannot."""
-    device = jax.devices()[0]
+    device = jax.config.values["jax_default_device"]
+    if not isinstance(device, jax.Device):
+        device = jax.devices(device)[0]
     if device.platform == "gpu" and str(getattr(device, "compute_capability", "")) == "9.0":
         return None
     return f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}"
@@ -63,6 +65,6 @@ def choose(op: str, backend: Backend, shape_obstacle: str | None) -> Backend:
     return choice.backend
 
 
-def refuse_to_interpret(op: str, interpret: bool) -> None:
-    if interpret:
-        raise NotImplementedError(f"the GPU kernel of {op} has inline PTX, which Pallas cannot interpret; use 'xla'")
+def uninterpretable(interpret: bool) -> str | None:
+    """The obstacle of a kernel that is written for single threads."""
+    return "it has inline PTX, which Pallas cannot interpret" if interpret else None

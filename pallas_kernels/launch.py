@@ -1,8 +1,10 @@
 """How every GPU kernel here is launched."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -23,8 +25,14 @@ def launch(
 
     The body places its own barriers, and may use `simt`.
     """
+
+    @wraps(body)
+    def in_32_bits(*refs: Any) -> None:
+        with jax.enable_x64(False):
+            body(*refs)
+
     kernel = plgpu.kernel(
-        body,
+        in_32_bits,
         out_type=out_type,
         grid=(blocks,),
         grid_names=("block",),

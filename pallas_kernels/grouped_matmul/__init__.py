@@ -1,10 +1,9 @@
 """The experts' matmul: consecutive groups of rows, each with its own matrix."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.arrays import check_integers, check_shapes
-from pallas_kernels.dispatch import Backend, choose, refuse_to_interpret
+from pallas_kernels.arrays import as_int32, check_shapes
+from pallas_kernels.dispatch import Backend, choose, uninterpretable
 from pallas_kernels.formats import Quantised, Rounded
 from pallas_kernels.grouped_matmul import gpu, gpu_quantised, reference, xla
 from pallas_kernels.matmul import gpu_kernel
@@ -22,14 +21,15 @@ def grouped_matmul(
 
     A group's matrix may come in parts, whose outputs lie side by side. Rounded rows give bfloat16.
     """
+    sizes = as_int32("grouped_matmul", "sizes", sizes)
     axes = "groups parts outputs inputs" if len(weights.shape) == 4 else "groups outputs inputs"
     check_shapes("grouped_matmul", x=(x, "rows inputs"), weights=(weights, axes), sizes=(sizes, "groups"))
-    check_integers("grouped_matmul", sizes=sizes)
-    sizes = jnp.asarray(sizes, jnp.int32)
-    obstacle = gpu_kernel.obstacle(x, weights) if isinstance(weights, Quantised) else gpu.obstacle(x, weights)
+    if isinstance(weights, Quantised):
+        obstacle = gpu_kernel.obstacle(x, weights) or uninterpretable(interpret)
+    else:
+        obstacle = gpu.obstacle(x, weights)
     match choose("grouped_matmul", backend, obstacle):
         case "gpu" if isinstance(weights, Quantised):
-            refuse_to_interpret("grouped_matmul with quantised weights", interpret)
             return gpu_quantised.grouped_matmul(x, weights, sizes)
         case "gpu":
             return gpu.grouped_matmul(x, weights, sizes, interpret)

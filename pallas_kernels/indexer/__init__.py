@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import topk
-from pallas_kernels.arrays import check_integers, check_shapes, map_tiles
+from pallas_kernels.arrays import as_int32, check_shapes, map_tiles
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import as_values
 from pallas_kernels.indexer import gpu, reference, xla
@@ -27,6 +27,7 @@ def index_logits(
     interpret: bool = False,
 ) -> Float[Array, "tokens entries"]:
     """`key_scales[s] * sum_h weights[t, h] * relu(q[t, h] . keys[s])`, undefined from column `lengths[t]` on."""
+    lengths = as_int32("index_logits", "lengths", lengths)
     check_shapes(
         "index_logits",
         q=(q, "tokens heads dim"),
@@ -35,9 +36,8 @@ def index_logits(
         weights=(weights, "tokens heads"),
         lengths=(lengths, "tokens"),
     )
-    check_integers("index_logits", lengths=lengths)
     key_scales, weights = jnp.asarray(key_scales, jnp.float32), jnp.asarray(weights, jnp.float32)
-    lengths = jnp.clip(lengths, 0, len(keys)).astype(jnp.int32)
+    lengths = jnp.clip(lengths, 0, len(keys))
     match choose("indexer", backend, gpu.obstacle(q, keys)):
         case "gpu":
             return gpu.index_logits(q, keys, key_scales, weights, lengths, interpret=interpret)
@@ -65,7 +65,8 @@ def select(
     chosen = choose("indexer", backend, gpu.obstacle(q, keys, pages))
     if chosen == "xla":
         choose("topk", backend, "it is merged into the XLA indexer")
-        return xla.select(q, keys, key_scales, weights, lengths, k, pages, plan)
+        # XLA gains nothing from the copy, and would make it at the page table's full width.
+        return xla.select(q, keys, key_scales, weights, lengths, k, pages, plan if plan and plan.forced else None)
     if chosen == "reference":
         rows = pages.rows(jnp.arange(pages.capacity)[None])
         scores = reference.index_logits(as_values(q), as_values(keys[rows]), key_scales[rows], weights)

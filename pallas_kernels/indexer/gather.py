@@ -1,5 +1,6 @@
 """The non-paged path: a long chunk's keys are copied out of their pages, and scored in contiguous memory."""
 
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax
@@ -19,12 +20,15 @@ LEAST_TOKENS = 2048  # Of one request in a step, from which the copy pays for it
 MOST_ROWS = 2**20  # In the buffer, at 132 bytes each.
 
 
-class GatherPlan(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GatherPlan:
     """Which pages fill the buffer. It depends only on the step, so every layer uses the same one."""
 
     pages: Int[Array, " buffer_pages"]
     used: Int[Array, " 1"]  # How many of them.
     starts: Int[Array, " requests"]  # Each request's first row in the buffer; -1 leaves it to the paged path.
+    forced: bool = field(metadata={"static": True})
 
 
 class Gathered(NamedTuple):
@@ -51,7 +55,8 @@ def plan_gather(pages: Pages, lengths: Int[Array, " tokens"], path: IndexerPath)
     owner = jnp.minimum((place[:, None] >= ends).sum(1), requests - 1)
     listed = pages.table.at[owner, place - (ends - needs)[owner]].get(mode="clip")
     used = jnp.where(served, ends, 0).max(keepdims=True)
-    return GatherPlan(jnp.where(place < used, listed, 0), used, jnp.where(served, (ends - needs) * pages.size, -1))
+    starts = jnp.where(served, (ends - needs) * pages.size, -1)
+    return GatherPlan(jnp.where(place < used, listed, 0), used, starts, forced=path == "contiguous")
 
 
 def gather_xla(keys: Array, scales: Array, plan: GatherPlan, page_size: int) -> Gathered:

@@ -30,7 +30,7 @@ def obstacle(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
 def gather(
     keys: Array, scales: Array, plan: GatherPlan | None, pages: Pages, interpret: bool = False
 ) -> Gathered | None:
-    return plan and gather_gpu(keys, scales, plan, pages.size, STEP, interpret)
+    return gather_gpu(keys, scales, plan, pages.size, STEP, interpret) if plan else None
 
 
 @partial(jax.jit, static_argnames="interpret")
@@ -50,11 +50,13 @@ def index_logits(
     width = round_up(entries, STEP)
     if not pages:
         keys, key_scales = pad_to(keys, width), pad_to(key_scales, width)
-    source = Keys(keys, key_scales, pages, gathered)
+    weights, source = weights.astype(jnp.float32), Keys(keys, key_scales, pages, gathered)
     if interpret:
         q, source = jax.tree.map(as_values, (q, source))
     shared_keys = len(q) > 1 and not (pages and pages.decode)
-    if shared_keys and q.shape[1] in gpu_prefill.HEADS and not interpret:
+    heads = next((heads for heads in gpu_prefill.HEADS if heads >= q.shape[1]), None)
+    if shared_keys and heads and not interpret:
+        q, weights = pad_to(q, heads, axis=1), pad_to(weights, heads, axis=1)
         scores = gpu_prefill.index_logits(q, source, weights, lengths, width)
     else:
         scores = gpu_decode.index_logits(q, source, weights, lengths, width, interpret)

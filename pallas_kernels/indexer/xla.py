@@ -58,7 +58,7 @@ def select(
 ) -> Int[Array, "tokens k"]:
     """Logits and top-k in one pass, so that neither time nor memory depends on the page table's width."""
     block = min(round_up(max(512, 2 * k), pages.size), pages.capacity)
-    gathered = plan and gather_xla(keys, key_scales, plan, pages.size)
+    gathered = gather_xla(keys, key_scales, plan, pages.size) if plan else None
 
     def read(start: Array, requests: Array) -> tuple[Array, Array]:
         entries = start + jnp.arange(block)[None]

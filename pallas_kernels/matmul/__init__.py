@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float
 
 from pallas_kernels.arrays import check_shapes
-from pallas_kernels.dispatch import Backend, choose, refuse_to_interpret
+from pallas_kernels.dispatch import Backend, choose, uninterpretable
 from pallas_kernels.formats import Quantised, Rounded
 from pallas_kernels.matmul import gpu, gpu_kernel, reference, xla
 
@@ -13,9 +13,8 @@ def matmul(
 ) -> Float[Array, "rows outputs"]:
     """`x @ weight.T`, in the type of `x`. Rounded rows give bfloat16."""
     check_shapes("matmul", x=(x, "rows inputs"), weight=(weight, "outputs inputs"))
-    match choose("matmul", backend, gpu_kernel.obstacle(x, weight)):
+    match choose("matmul", backend, gpu_kernel.obstacle(x, weight) or uninterpretable(interpret)):
         case "gpu":
-            refuse_to_interpret("matmul", interpret)
             return gpu.matmul(x, weight)
         case "xla":
             return xla.matmul(x, weight)

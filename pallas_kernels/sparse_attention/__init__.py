@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.arrays import check_integers, check_shapes
+from pallas_kernels.arrays import as_int32, check_shapes
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import Plain
 from pallas_kernels.sparse_attention import gpu, reference, xla
@@ -28,6 +29,7 @@ def sparse_attention(
     An index outside `kv`, like -1, is padding. `sink` is a logit that joins the softmax's denominator. A token that
     reads nothing gets zeros.
     """
+    indices = as_int32("sparse_attention", "indices", indices)
     check_shapes(
         "sparse_attention",
         q=(q, "tokens heads dim"),
@@ -35,11 +37,14 @@ def sparse_attention(
         indices=(indices, "tokens k"),
         sink=(sink, "heads"),
     )
-    check_integers("sparse_attention", indices=indices)
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (q, kv)):
+        raise ValueError(f"sparse_attention: q and kv must hold floats, not {q.dtype} and {kv.dtype}")
+    if isinstance(scale, Tracer):
+        raise ValueError("sparse_attention: scale must be known when the call is traced; pass a Python float")
     if not 0 < value_dim <= kv.shape[1]:
         raise ValueError(f"sparse_attention: value_dim must be from 1 to dim={kv.shape[1]}, not {value_dim}")
     lengths = jnp.full(len(q), indices.shape[1], jnp.int32)
-    source = Source(jnp.asarray(kv), Plain(kv.shape[1], kv.dtype), jnp.asarray(indices, jnp.int32), lengths)
+    source = Source(jnp.asarray(kv), Plain(kv.shape[1], kv.dtype), indices, lengths)
     return attend(q, [source], scale=scale, value_dim=value_dim, sink=sink, backend=backend, interpret=interpret)
 
 

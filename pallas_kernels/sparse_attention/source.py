@@ -26,7 +26,7 @@ class Source:
 
     @property
     def entries(self) -> int:
-        return self.pages.capacity if self.pages else len(self.rows)
+        return self.pages.capacity if self.pages else self.rows.shape[0]
 
     @property
     def slots(self) -> int:

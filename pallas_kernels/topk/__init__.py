@@ -1,10 +1,12 @@
 """Exact top-k of each row's first columns."""
 
+import operator
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.arrays import check_integers, check_shapes
-from pallas_kernels.dispatch import Backend, choose, refuse_to_interpret
+from pallas_kernels.arrays import as_int32, check_shapes
+from pallas_kernels.dispatch import Backend, choose, uninterpretable
 from pallas_kernels.topk import gpu, reference, xla
 
 
@@ -20,14 +22,13 @@ def top_k(
 
     The lowest column wins a tie, -0.0 equals 0.0 and NaN counts as -inf. The order is free, but the same on every run.
     """
+    lengths, k = as_int32("top_k", "lengths", lengths), operator.index(k)
     check_shapes("top_k", scores=(scores, "tokens entries"), lengths=(lengths, "tokens"))
-    check_integers("top_k", lengths=lengths)
     if k < 1:
         raise ValueError(f"top_k: k must be at least 1, not {k}")
-    scores, lengths = jnp.asarray(scores, jnp.float32), jnp.asarray(lengths, jnp.int32)
-    match choose("topk", backend, gpu.obstacle(k)):
+    scores = jnp.asarray(scores, jnp.float32)
+    match choose("topk", backend, gpu.obstacle(k) or uninterpretable(interpret)):
         case "gpu":
-            refuse_to_interpret("top_k", interpret)
             return gpu.top_k(scores, lengths, k)
         case "xla":
             return xla.top_k(scores, lengths, k)

@@ -13,6 +13,7 @@ from jax import Array
 import pallas_kernels as pk
 from benchmarks.forward import forward_scores
 from pallas_kernels import indexer
+from pallas_kernels.arrays import pad_to
 from pallas_kernels.formats import FP8, Fp8Rows, Plain, Quantised, Rounded, as_values
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.indexer.gather import gather_xla, plan_gather
@@ -20,7 +21,7 @@ from pallas_kernels.matmul import matmul
 from pallas_kernels.paging import Pages
 from pallas_kernels.sparse_attention import Source, attend
 
-CHECKED = 16  # Tokens compared with the reference, spread evenly.
+CHECKED = 24  # Tokens compared with the reference: the first, the last and others at random.
 PAGE_TOKENS = 256
 PATHS = {"logits": "contiguous", "paged-logits": "paged", "select": "auto"}
 
@@ -41,7 +42,7 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def _sample(tokens: int) -> np.ndarray:
-    return np.unique(np.linspace(0, tokens - 1, CHECKED).astype(int))
+    return np.unique([0, tokens - 1, *np.random.default_rng(0).integers(0, tokens, CHECKED - 2)])
 
 
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
@@ -79,6 +80,9 @@ def indexer_case(kind: str, shape: dict[str, Any], backend: Any) -> Case:
     scales, weights = rng.uniform(0.5, 1.5, rows), rng.normal(size=(tokens, heads))
     args = (q, keys, *jax.device_put((scales.astype(np.float32), weights.astype(np.float32), lengths)), pages)
 
+    if "table" in shape:  # The engine's page table is as wide as its longest context.
+        pages = replace(pages, table=pad_to(pages.table, shape["table"] // PAGE_TOKENS, axis=1))
+        args = (*args[:-1], pages)
     # The plan is built once a step for all layers, so it is not timed. The gather is.
     args += (jax.jit(plan_gather, static_argnums=2)(pages, lengths, PATHS[kind]),)
 
@@ -194,5 +198,7 @@ def build(name: str, shape: dict[str, Any], backend: Any) -> Case:
                 forward_scores(shape["model"], shape["context"], len(lengths)), lengths, shape["k"], backend
             )
         scores = _normal(0, (len(lengths), shape["context"] // shape["ratio"]), jnp.float32)
+        if shape.get("tied"):
+            scores = jnp.maximum(scores - 2.75, 0)  # About 100 in 32,768 stay positive.
         return top_k_case(scores, lengths, shape["k"], backend)
     return indexer_case(kind, shape, backend)

@@ -35,6 +35,9 @@ _SHAPES = {
         for weights in ("fp8", "fp4")
         for tokens in (1, 64)
     },
+    "select/wide-table/v4-32k": V4 | {"queries": 8192, "context": 2**15, "table": 2**20},
+    "select/wide-table/glm-32k": GLM | {"queries": 4096, "context": 2**15, "table": 2**20},
+    "topk/tied/v4-128k": V4 | {"queries": 8192, "context": 2**17, "tied": True},
     "topk/forward/v4-128k": V4 | {"queries": 8192, "context": 2**17, "model": "DeepSeek-V4-Flash"},
     "topk/forward/v32-32k": V32 | {"queries": 4096, "context": 2**15, "model": "DeepSeek-V3.2"},
 }

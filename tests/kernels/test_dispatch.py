@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends import lower_for_cuda
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch
+from pallas_kernels.formats import FP8
 
 Q, KV, INDICES = np.ones((2, 8, 512), jnp.bfloat16), np.ones((5, 512), jnp.bfloat16), np.zeros((2, 3), int)
 
@@ -44,6 +46,9 @@ def test_auto_says_why(monkeypatch, device, q, backend, reason):
         (lambda: attention(indices=INDICES * 1.0), "indices must hold integers"),
         (lambda: attention(value_dim=513), "value_dim must be from 1 to dim=512"),
         (lambda: attention(sink=np.zeros(3)), "sink has heads=3"),
+        (lambda: attention(q=Q.astype(int)), "must hold floats"),
+        (lambda: jax.jit(lambda scale: attention(scale=scale))(1.0), "pass a Python float"),
+        (lambda: pk.top_k(KV, np.ones(5, int), 2, backend="gpu", interpret=True), "cannot interpret"),
         (lambda: pk.top_k(KV, np.ones(5, int), 0), "k must be at least 1"),
         (lambda: pk.top_k(KV, np.ones(5, int), 4096, backend="gpu"), "k=4096 is over 2048"),
         (lambda: pk.top_k(KV, np.ones(4, int), 1), "lengths has tokens=4"),
@@ -55,6 +60,25 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_a_kernel_that_cannot_be_interpreted_says_so():
-    with pytest.raises(NotImplementedError, match="cannot interpret"):
-        pk.top_k(KV, np.ones(5, int), 2, backend="gpu", interpret=True)
+def test_integers_of_any_width_keep_their_values():
+    ones = np.ones((1, 1, 8)), np.ones((300, 8)), np.ones(300), np.ones((1, 1))
+    assert pk.index_logits(*ones, np.array([100], np.uint8))[0, 99] == 8
+    assert pk.top_k(np.array([[1.0, 2]]), [2**63 - 1], np.int64(1)).tolist() == [[1]]
+    assert not attention(indices=INDICES + 2**32 + 1).any()
+
+
+def test_the_default_device_decides():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "the device is cpu" in dispatch.device_obstacle()
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_gpu_kernels_lower_in_64_bit_mode_and_under_vmap(x64):
+    def pipeline(q, keys, latent_q, kv):
+        lengths = np.array([5, 3])
+        scores = pk.index_logits(q, keys, np.ones(5), np.ones((2, 8)), lengths, backend="gpu")
+        return attention(latent_q, kv, pk.top_k(scores, lengths, np.int64(2), backend="gpu"), backend="gpu")
+
+    args = [x[None] for x in (Q[..., :128].astype(FP8), KV[:, :128].astype(FP8), Q, KV)]
+    with jax.enable_x64(x64):
+        assert lower_for_cuda(jax.vmap(pipeline), *args).count("mosaic_gpu_v2") == 3

@@ -138,6 +138,12 @@ def test_scratch_memory_has_a_cap(backend, context):
     assert jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes < 1.5 * 2**30
 
 
+def test_xla_needs_no_more_memory_for_a_wider_page_table():
+    cases = (abstract_select(2048, 8, 256, context, 64, "xla") for context in (2**12, 2**20))
+    narrow, wide = (jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes for f, *args in cases)
+    assert wide < 1.01 * narrow
+
+
 @pytest.mark.parametrize(("heads", "page", "k"), [(64, 64, 512), (64, 256, 2048), (32, 256, 2048)])
 @pytest.mark.parametrize(("tokens", "decode"), [(8192, False), (64, True)])
 def test_lowers_for_cuda(heads, page, k, tokens, decode):
