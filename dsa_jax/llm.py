@@ -69,7 +69,7 @@ class LLM:
         return ChatReply(
             content=parsed.content,
             reasoning_content=parsed.reasoning or None,
-            tool_calls=parsed.calls,
+            tool_calls=list(parsed.calls.values()),
             finish_reason=parser.finish_reason(completion.finish_reason),
             completion=completion,
         )

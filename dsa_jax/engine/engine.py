@@ -153,14 +153,16 @@ class Engine:
         matcher = vocabulary.compile(write_grammar(p.json_schema, p.regex, p.structural_tag, tools))
         return lambda ids: GrammarConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
 
-    def ids(self, prompt: Any, name: str = "the prompt", generating: bool = True) -> list[int]:
+    def ids(
+        self, prompt: Any, name: str = "the prompt", generating: bool = True, add_special_tokens: bool = True
+    ) -> list[int]:
         context, text = self.limits.context, prompt.text if isinstance(prompt, ChatPrompt) else prompt
         # Tokenising takes a hundred times the text's memory, so what cannot fit is refused first.
         if isinstance(text, str) and self.tokenizer and context < len(text) > context * self.tokenizer.longest:
             raise ValueError(f"{name} is too long: it has {len(text)} characters, and the context length is {context}")
         if isinstance(prompt, ChatPrompt):
             prompt = self.need_tokenizer("chat").encode_chat(prompt.marked)
-        ids = to_ids(prompt, name, self.tokenizer, self.config.vocab_size)
+        ids = to_ids(prompt, name, self.tokenizer, self.config.vocab_size, add_special_tokens)
         if len(ids) + generating > context:
             by_pool = context < self.config.max_positions and self.limits.pages_for(context) == self.limits.pages
             raise ValueError(

@@ -19,7 +19,7 @@ type FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`token_ids` has every generated token. `text` leaves out special tokens, and ends before any stop."""
+    """`token_ids` has every generated token. By default `text` leaves out special tokens, and ends before any stop."""
 
     token_ids: list[int]
     text: str
@@ -85,8 +85,8 @@ class Generation:
     ) -> None:
         self.index, self.request, self.emit = index, request, emit
         self.stop_ids = stop_ids
-        self.decoder = tokenizer.decoder() if tokenizer else None
-        self.stops = StopStrings(request.params.stop or ())
+        self.decoder = tokenizer.decoder(request.params.skip_special_tokens) if tokenizer else None
+        self.stops = StopStrings(request.params.stop or (), request.params.include_stop_str_in_output)
         self.decoded = 0
         self.prompt_scores: list[Sample] = []
 
@@ -106,7 +106,7 @@ class Generation:
         last = stopped or complete or len(self.request.tokens) == self.request.limit
         text, offset = "", self.decoded
         if self.decoder:
-            text = "" if stopped else self.decoder.push(result.token)
+            text = "" if stopped and not self.stops.kept else self.decoder.push(result.token)
             text += self.decoder.flush() if last else ""
             self.decoded += len(text)
             text = self.stops.push(text, last)

@@ -20,7 +20,9 @@ def as_batch(prompts: Any) -> list[Any]:
     return prompts
 
 
-def to_ids(prompt: Any, name: str, tokenizer: Tokenizer | None, vocab: int) -> list[int]:
+def to_ids(
+    prompt: Any, name: str, tokenizer: Tokenizer | None, vocab: int, add_special_tokens: bool = True
+) -> list[int]:
     """A new list. `name` is what errors call the prompt."""
     ids = _as_list(prompt)
     if not isinstance(ids, str | list):
@@ -28,7 +30,7 @@ def to_ids(prompt: Any, name: str, tokenizer: Tokenizer | None, vocab: int) -> l
     if isinstance(ids, str) and ids:
         if tokenizer is None:
             raise ValueError(f"{name} is text, but this model has no tokenizer.json; give token ids")
-        ids = tokenizer.encode(ids)
+        ids = tokenizer.encode(ids, add_special_tokens)
     if not ids:
         raise ValueError(f"{name} is empty")
     if set(map(type, ids)) != {int}:

@@ -28,6 +28,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False  # The stop token too, unless it is skipped as special.
+    skip_special_tokens: bool = True
     logprobs: bool | int | None = None  # True or 0 for the chosen tokens'; n for the n likeliest tokens' as well.
     logit_bias: Mapping[int, float] | None = None  # Token id to what is added to its logit.
     # At most one constraint. It starts after any reasoning.
@@ -45,7 +47,8 @@ class SamplingParams:
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        check_flag("ignore_eos", self.ignore_eos)
+        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens":
+            check_flag(name, getattr(self, name))
         if self.seed is not None and not is_integer(self.seed):
             refuse("seed", self.seed, "an integer")
         if self.logprobs is not None and not isinstance(self.logprobs, bool):

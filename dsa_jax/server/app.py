@@ -97,10 +97,18 @@ def create_app(
         check_alive()
         return json_response({"status": "ok"})
 
+    card = {"id": name, "object": "model", "created": created, "owned_by": "dsa-jax"}
+    card["max_model_len"] = engine.limits.context
+
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": name, "object": "model", "created": created, "owned_by": "dsa-jax"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": engine.limits.context}]})
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        if model != name:
+            raise HTTPException(404, f"the model {model!r} is not served here; {name!r} is")
+        return json_response(card)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -108,6 +116,7 @@ def create_app(
         return json_response({"bos_token": tokenizer.bos_text, "eos_token": tokenizer.eos_text})
 
     @app.get("/server_info")
+    @app.get("/get_server_info")
     async def server_info() -> Response:
         limits, options = engine.limits, json.loads(json.dumps(asdict(engine.options), default=str))
         chosen = {"context_length": limits.context, "max_total_tokens": limits.pages * limits.page_size}

@@ -14,7 +14,8 @@ from dsa_jax.text.chat import Tools
 from dsa_jax.text.json_values import as_object
 from dsa_jax.text.parsers import ReplyParser
 
-SWITCHES = "reasoning_effort", "thinking", "enable_thinking"  # Also taken outside `chat_template_kwargs`.
+# Also taken outside `chat_template_kwargs`.
+SWITCHES = "reasoning_effort", "thinking", "enable_thinking", "continue_final_message", "add_generation_prompt"
 FIELDS = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", *SWITCHES}
 FIELDS |= {"max_completion_tokens", "top_logprobs"}
 
@@ -45,7 +46,6 @@ class Chat(OpenAiExchange):
         if first := index not in self._parsers:
             self._parsers[index] = reply_parser(self.ids[0], self.params[0], self.tools, self._tokenizer)
         parser = self._parsers[index]
-        earlier_calls = parser.call_count
         parsed = parser.push("".join(delta.text for delta in deltas), last=reason is not None)
 
         message: Json = {"role": "assistant"} if first else {}
@@ -53,8 +53,7 @@ class Chat(OpenAiExchange):
         # SGLang's name, and vLLM's.
         message["reasoning_content"] = message["reasoning"] = parsed.reasoning or None
         if parsed.calls:
-            numbered = [{"index": i} | call for i, call in enumerate(parsed.calls, earlier_calls)]
-            message["tool_calls"] = numbered if self.stream else parsed.calls
+            message["tool_calls"] = [({"index": i} if self.stream else {}) | call for i, call in parsed.calls.items()]
         return {
             "delta" if self.stream else "message": message,
             "logprobs": {"content": list(map(self._scores, deltas))} if self._logprobs else None,

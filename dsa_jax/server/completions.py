@@ -17,7 +17,8 @@ class Completions(OpenAiExchange):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, engine: Engine, model: str, body: Any) -> None:
-        given = read_fields("the body", body, self.FIELDS | {"prompt", "echo"})
+        given = read_fields("the body", body, self.FIELDS | {"prompt", "echo", "add_special_tokens"})
+        self.add_special_tokens = flag(given, "add_special_tokens", default=True)
         self._echo = self.repeats_prompt = flag(given, "echo")
         self.prompt_only = self._echo and is_integer(given.get("max_tokens")) and given["max_tokens"] == 0
         params = sampling_params(given | {"max_tokens": 1} if self.prompt_only else given)

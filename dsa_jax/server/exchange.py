@@ -27,6 +27,7 @@ class Exchange(ABC):
     stream = False
     prompt_only = False  # No token is asked for. The engine samples one all the same, and it is dropped.
     score_prompts = False
+    add_special_tokens = True
     repeats_prompt = False  # Then one chunk can be too large to write on the event loop.
     tools: Tools | None = None
 
@@ -44,7 +45,8 @@ class Exchange(ABC):
         self.ids: list[list[int]] = []
         self.prompt_tokens = 0
         for index, prompt in enumerate(self.prompts):
-            self.ids.append(self.engine.ids(prompt, f"prompt {index}" if len(self.prompts) > 1 else "the prompt"))
+            name = f"prompt {index}" if len(self.prompts) > 1 else "the prompt"
+            self.ids.append(self.engine.ids(prompt, name, add_special_tokens=self.add_special_tokens))
             self.prompt_tokens += len(self.ids[-1])
             if self.prompt_tokens * self.n > MAX_PROMPT_TOKENS:
                 raise ValueError(f"the prompts, counted n times each, have more than {MAX_PROMPT_TOKENS} tokens")
@@ -66,15 +68,14 @@ class Exchange(ABC):
 class OpenAiExchange(Exchange):
     """The envelope of OpenAI's replies."""
 
-    LABELS = "model", "user", "rid", "request_id", "service_tier", "prompt_cache_key", "safety_identifier"
-    FIELDS = {*LABELS, "metadata", "n", "stream", "stream_options", "return_token_ids", *SAMPLING, *CONSTRAINTS}
+    FIELDS = {"model", "user", "n", "stream", "stream_options", "return_token_ids", *SAMPLING, *CONSTRAINTS}
     ID_PREFIX: str
     WHOLE: str
     CHUNK: str
 
     def __init__(self, engine: Engine, model: str, given: Json, prompts: list[Any], params: SamplingParams) -> None:
         super().__init__(engine, prompts, [params] * len(prompts), given.get("n", 1))
-        for name in self.LABELS:
+        for name in "model", "user":
             if not isinstance(given.get(name, ""), str):
                 refuse(name, given[name], "a string")
         usage_flags = "include_usage", "continuous_usage_stats"

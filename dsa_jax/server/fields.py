@@ -1,52 +1,61 @@
-"""Reads a request's fields. One that is not known is refused, since ignoring it could change the answer."""
+"""Reads a request's fields. Clients send many that are meant for other servers, so an unknown one is only logged."""
 
 import json
+import logging
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
-from dsa_jax.engine.checks import check_flag, refuse
+from dsa_jax.engine.checks import check_flag, check_integer, refuse
+from dsa_jax.engine.outputs import is_constrained
 from dsa_jax.engine.sampling_params import SamplingParams
 
-SAMPLING = {field.name for field in fields(SamplingParams)}
-# Other servers' features, which clients may send at the value that turns them off.
-NEUTRAL = {
+logger = logging.getLogger(__name__)
+
+CONSTRAINTS = {"response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"}
+SAMPLING = {field.name for field in fields(SamplingParams)} | {"min_tokens", "min_new_tokens", "no_stop_trim"}
+# Other servers' features that would change the reply, each with the value that turns it off.
+UNSUPPORTED = {
     "best_of": 1,
     "suffix": "",
-    "min_tokens": 0,
-    "min_new_tokens": 0,
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "no_stop_trim": False,
-    "include_stop_str_in_output": False,
-    "use_beam_search": False,
-    "add_generation_prompt": True,
-    "continue_final_message": False,
-    "separate_reasoning": True,
-    "stream_reasoning": True,
-    "return_routed_experts": False,
-    "return_hidden_states": False,
-    "store": False,
-    "priority": 0,
+    "modalities": ["text"],
+    **dict.fromkeys(["separate_reasoning", "stream_reasoning", "include_reasoning"], True),
+    **dict.fromkeys(["echo", "use_beam_search", "return_routed_experts", "return_hidden_states"], False),
+    "return_tokens_as_token_ids": False,
+    **dict.fromkeys(["functions", "bad_words", "documents", "logits_processors", "stop_regex"], []),
+    **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "token_ids_logprob"]),
+    **dict.fromkeys(["ebnf", "guided_grammar", "custom_logit_processor", "chat_template", "lora_path"]),
+    **dict.fromkeys(["input_embeds", "prompt_embeds", "image_data", "video_data", "audio_data", "web_search_options"]),
 }
-VLLM_CONSTRAINTS = {"json": "json_schema", "regex": "regex", "structural_tag": "structural_tag"}
-CONSTRAINTS = {"response_format", "structured_outputs", "guided_json", "guided_regex"}
 
 
-def read_fields(name: str, raw: Any, known: Collection[str]) -> dict[str, Any]:
-    """A null field counts as absent."""
+def read_fields(name: str, raw: Any, known: Collection[str], strict: bool = False) -> dict[str, Any]:
+    """Those that are `known`. A null field counts as absent."""
     if not isinstance(raw, dict):
         raise ValueError(f"{name} must be a JSON object")
-    given = {key: value for key, value in raw.items() if value is not None}
-    for key, value in given.items():
-        if key in known:
+    given, unknown = {}, []
+    for key, value in raw.items():
+        if value is None:
             continue
-        if key not in NEUTRAL:
-            raise ValueError(f"{name} has a field that is not supported: {reprlib.repr(key)}")
-        if value != NEUTRAL[key] or type(value) is not type(NEUTRAL[key]):
-            refuse(key, value, f"{json.dumps(NEUTRAL[key])}, since other values are not supported")
+        if key in known:
+            given[key] = value
+        elif key not in UNSUPPORTED:
+            unknown.append(key)
+        elif value != UNSUPPORTED[key]:
+            refuse(key, value, f"{json.dumps(UNSUPPORTED[key])}, since other values are not supported")
+    if unknown and strict:
+        raise ValueError(f"{name} has fields that are not supported: {reprlib.repr(unknown)}")
+    if unknown:
+        _warn_once(f"Ignoring unknown fields in {name}: {reprlib.repr(unknown)}")
     return given
+
+
+@lru_cache(1024)
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def flag(given: Mapping[str, Any], name: str, default: bool = False) -> bool:
@@ -62,16 +71,38 @@ def required(given: Mapping[str, Any], name: str) -> Any:
 
 def sampling_params(given: Mapping[str, Any], **settled: Any) -> SamplingParams:
     values = {name: given[name] for name in SAMPLING & given.keys()} | settled
+    if "no_stop_trim" in values:  # SGLang's name.
+        values["include_stop_str_in_output"] = flag(values, "no_stop_trim")
+        del values["no_stop_trim"]
+    minimums = {name: values.pop(name, 0) for name in ("min_tokens", "min_new_tokens")}
     if isinstance(biases := values.get("logit_bias"), dict):  # JSON's keys are strings.
         values["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: bias for k, bias in biases.items()}
-    outputs = read_fields("structured_outputs", given.get("structured_outputs", {}), VLLM_CONSTRAINTS)
-    constraints = [
-        (ours, outputs.get(theirs, given.get(f"guided_{theirs}"))) for theirs, ours in VLLM_CONSTRAINTS.items()
-    ]
-    for name, value in [*constraints, _response_format(given.get("response_format", {"type": "text"}))]:
+    for name, value in [*_vllm_constraints(given), _response_format(given.get("response_format", {"type": "text"}))]:
         if value is not None and values.setdefault(name, value) != value:
             raise ValueError(f"{name} is given twice, with different values")
-    return SamplingParams(**values)
+    params = SamplingParams(**values)
+    # Benchmarks send a minimum beside ignore_eos, which already keeps it.
+    endless = params.ignore_eos and not (params.stop or params.stop_token_ids or is_constrained(params, None))
+    for name, least in minimums.items():
+        check_integer(name, least, 0, params.max_tokens)
+        if least and not endless:
+            refuse(name, least, "0, or ignore_eos with no stop or constraint, since other uses are not supported")
+    return params
+
+
+def _vllm_constraints(given: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    kinds = "json", "regex", "structural_tag", "choice", "json_object"
+    asked = {kind: given.get(f"guided_{kind}") for kind in kinds}
+    asked |= read_fields("structured_outputs", given.get("structured_outputs", {}), kinds, strict=True)
+    found = [("json_schema", asked["json"]), ("regex", asked["regex"]), ("structural_tag", asked["structural_tag"])]
+    if asked["json_object"] is not None and flag(asked, "json_object"):
+        found.append(("json_schema", {"type": "object"}))
+    if (choices := asked["choice"]) is not None:
+        if not (isinstance(choices, list) and choices and all(isinstance(text, str) and text for text in choices)):
+            refuse("choice", choices, "a list of non-empty strings")
+        # `re.escape` also escapes white space, which Rust's syntax need not allow.
+        found.append(("regex", "|".join(re.sub(r"[][\\.+*?(){}|^$]", r"\\\g<0>", text) for text in choices)))
+    return found
 
 
 def _response_format(raw: Any) -> tuple[str, Any]:

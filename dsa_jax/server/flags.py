@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 # Other names for our flags, and for their values.
 ALIASES = {
     "tp_size": "--tp --tensor-parallel-size -tp",
-    "dp_size": "--dp --data-parallel-size",
+    "dp_size": "--dp --data-parallel-size -dp",
     "ep_size": "--ep --expert-parallel-size",
     "hf_overrides": "--json-model-override-args",
     "context_length": "--max-model-len",
@@ -55,13 +55,27 @@ FOREIGN = {
     "--dsa-topk-backend": Foreign(["sgl-kernel", "torch", "flashinfer"], _KERNELS),
     "--dsa-paged-mqa-logits-backend": Foreign(["auto", "deepgemm", "cutedsl", "aiter"], _KERNELS),
     "--moe-runner-backend": Foreign(str, _KERNELS),
+    "--fp8-gemm-backend": Foreign(str, _KERNELS),
+    "--disable-shared-experts-fusion": Foreign(None, _KERNELS),
     "--sampling-backend": Foreign(str, "sampling is compiled by XLA"),
     "--grammar-backend": Foreign(str, "constraints use llguidance"),
     "--disable-flashinfer-autotune": Foreign(None, "FlashInfer is not used, and our kernels' tiles follow from shapes"),
     "--cuda-graph-max-bs": Foreign(int, _BUCKETS),
     "--disable-cuda-graph": Foreign(None, _BUCKETS),
     "--enforce-eager": Foreign(None, _BUCKETS),
+    "--enable-torch-compile": Foreign(None, _BUCKETS),
+    "--compilation-config": Foreign(str, _BUCKETS),
     "--page-size": Foreign(int, "pages hold 256 tokens"),
+    "--block-size": Foreign(int, "pages hold 256 tokens"),
+    "--quantization": Foreign(["fp8"], "weights keep the format that the checkpoint stores"),
+    "--model-loader-extra-config": Foreign(str, "our own loader reads the weights"),
+    "--enable-chunked-prefill": Foreign(None, "prefill is always chunked"),
+    "--enable-prefix-caching": Foreign(None, "nothing is kept between requests"),
+    "--enable-expert-parallel": Foreign(None, f"{_ONE_DEVICE}, which holds every expert"),
+    "--disable-custom-all-reduce": Foreign(None, _ONE_DEVICE),
+    "--enable-flashinfer-allreduce-fusion": Foreign(None, _ONE_DEVICE),
+    "--watchdog-timeout": Foreign(float, "no step is timed out"),
+    "--log-level": Foreign(str, "start-up and warnings are logged, and requests are not"),
     "--dsa-prefill-cp-mode": Foreign(["in-seq-split", "round-robin-split"], f"{_ONE_DEVICE}, so no prefill is split"),
     "--enable-dp-lm-head": Foreign(None, f"{_ONE_DEVICE}, which holds the whole head"),
     "--moe-a2a-backend": Foreign(str, f"{_ONE_DEVICE}, where tokens reach their experts by a grouped matmul"),
@@ -128,6 +142,7 @@ def _parser() -> _Parser:
             how = {"action": argparse.BooleanOptionalAction if option.default is None else "store_true"}
         names = "--" + option.name.replace("_", "-"), *ALIASES.get(option.name, "").split()
         add(*names, default=None, help=option.metadata["about"], **how)
+    add("--skip-server-warmup", dest="warmup", action="store_false", help="the same as --no-warmup")
     parser.set_defaults(warmup=True)
     add("--attn-dp-size", type=int, metavar="N", help="the same as --dp-size N --enable-dp-attention")
 

@@ -16,6 +16,7 @@ from dsa_jax.server.fields import SAMPLING, flag, read_fields, sampling_params
 FIELDS = {"text", "input_ids", "sampling_params", "stream", "rid"}
 FIELDS |= {"return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"}
 PARAMS = SAMPLING - {"max_tokens", "logprobs"} | {"max_new_tokens", "sampling_seed", "n"}
+PARAMS |= {"spaces_between_special_tokens"}  # No effect, with a tokenizer.json.
 
 
 class Generate(Exchange):
@@ -34,7 +35,8 @@ class Generate(Exchange):
         raw = given.get("sampling_params", {})
         if isinstance(raw, list) and not len(raw) == len(prompts) > 0:
             refuse("sampling_params", raw, "one object, or a list with one for each prompt")
-        each = [read_fields("sampling_params", one, PARAMS) for one in (raw if isinstance(raw, list) else [raw])]
+        objects = raw if isinstance(raw, list) else [raw]
+        each = [read_fields("sampling_params", one, PARAMS, strict=True) for one in objects]  # As SGLang is.
         if any(one.get("n", 1) != each[0].get("n", 1) for one in each):
             raise ValueError("n must be the same for every prompt")
         self.prompt_only = all(is_integer(one.get("max_new_tokens")) and not one["max_new_tokens"] for one in each)

@@ -70,8 +70,15 @@ class ChatFormat:
             tools = messages[0].get("tools") or []
         functions = read_tools(tools)
         kwargs = {} if chat_template_kwargs is None else as_object("chat_template_kwargs", chat_template_kwargs)
+        begun = None
+        if _switch(kwargs, "continue_final_message") or messages[-1].get("prefix") is True:  # The second is DeepSeek's.
+            begun, kwargs = turns.pop(), kwargs | {"add_generation_prompt": True}
+            if begun.role != "assistant" or begun.calls or not turns:
+                raise ValueError("continue_final_message needs an assistant's reply with no tool_calls to come last")
+        elif _switch(kwargs, "add_generation_prompt") is False:
+            raise ValueError("add_generation_prompt=False is not supported without continue_final_message")
         text = self._render(turns, protect("tools", list(functions.values())), protect("chat_template_kwargs", kwargs))
-        return ChatPrompt(text, Tools(self.family, functions))
+        return ChatPrompt(_continue(text, begun) if begun else text, Tools(self.family, functions))
 
     def _render(self, turns: list[Message], functions: Sequence[dict[str, Any]], kwargs: dict[str, Any]) -> str:
         thinking, effort = _thinking(kwargs, default=self.family == "glm")
@@ -109,6 +116,16 @@ class ChatFormat:
             return None
         file = folder / "chat_template.jinja"
         return _read(file) if file.exists() else self._tokenizer.chat_template
+
+
+def _continue(prompt: str, begun: Message) -> str:
+    """The prompt, and then what the model would have written of this message."""
+    inline, closed, content = begun.content.rpartition(markup.END_THINK)
+    if markup.THINK in content or (begun.reasoning and not begun.content):
+        raise ValueError("continue_final_message cannot continue reasoning; give the beginning of the answer")
+    if prompt.rstrip().endswith(markup.THINK) and (closed or content):
+        prompt += (begun.reasoning or inline.removeprefix(markup.THINK)) + markup.END_THINK
+    return prompt + content
 
 
 def _thinking(kwargs: dict[str, Any], default: bool) -> tuple[bool, str | None]:

@@ -1,5 +1,6 @@
 """Follows generated tokens through a grammar, with llguidance."""
 
+import re
 from collections.abc import Collection
 from types import SimpleNamespace
 
@@ -76,4 +77,6 @@ class GrammarConstraint:
 
 def _check(matcher: llguidance.LLMatcher, fault: str) -> None:
     if matcher.is_error():
-        raise ValueError(f"the constraint {fault}: {' '.join(matcher.get_error().split())[:500]}")
+        # Lines and columns are those of our grammar, which the user never wrote.
+        reason = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$", "", matcher.get_error())
+        raise ValueError(f"the constraint {fault}: {' '.join(reason.split())[:500]}")

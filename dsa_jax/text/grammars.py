@@ -14,6 +14,7 @@ MAX_GRAMMAR_CHARACTERS = 2**23
 ANY_TEXT = "/(?s:.*)/"
 # Free whitespace would let a model pad for ever.
 SPELLING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 TAG_FORM = '{"structures": [{"begin": ..., "schema": {...}, "end": ...}], "triggers": [...]}'
 
 
@@ -57,9 +58,10 @@ class _Grammar:
         return name
 
     def json(self, schema: Schema, root: Schema | None = None) -> str:
-        text = dumps(schema | SPELLING)
+        schema = _enforceable(schema) | SPELLING
+        text = dumps(schema)
         if root and '"$ref"' in text:  # The part is compiled alone, so it takes the whole along.
-            text = dumps(schema | SPELLING | {"$defs": {"root": root}})
+            text = dumps(schema | {"$defs": {"root": _enforceable(root)}})
             text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
         return self.define(f"%json {text}")
 
@@ -151,6 +153,23 @@ class _Grammar:
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             terms.append(f"({' | '.join(dumps(v) for v in values if isinstance(v, str)) or '/[^\\s\\S]/'})")
         return self.define(f"({' & '.join(terms)}) {dumps(end)}", "TEXT")
+
+
+def _enforceable(schema: Any) -> Any:
+    """Without the keywords that rule nothing out but that llguidance refuses. Pydantic and Zod write them."""
+    if isinstance(schema, list):
+        return list(map(_enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if (key, value) in (("propertyNames", {"type": "string"}), ("uniqueItems", False)):
+            continue
+        if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            kept[key] = {name: _enforceable(part) for name, part in value.items()}
+        elif key != "format" or value in FORMATS:  # To JSON Schema, a format that is not known is a remark.
+            kept[key] = value if key in ("const", "enum") else _enforceable(value)
+    return kept
 
 
 def _regex(pattern: str) -> str:

@@ -94,10 +94,15 @@ def _message(name: str, raw: Any, protect: Protect) -> Message:
 def _text(name: str, content: Any) -> str:
     if isinstance(content, str | None):
         return content or ""
+    texts = []
     for part in content if isinstance(content, list | tuple) else [None]:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError(f"{name} must be a string or a list of text parts, not {reprlib.repr(part or content)}")
-    return "".join(part["text"] for part in content)
+        match part:
+            case str(text) | {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                shown = reprlib.repr(part or content)
+                raise ValueError(f"{name} must be a string or a list of text parts, not {shown}")
+    return "".join(texts)
 
 
 def _string(name: str, value: Any, protect: Protect) -> str:

@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, content and tool calls as it arrives.
 
-Each syntax is a generator that reads like a plain parser, and yields when it needs more text. A call is reported once
-it closes, so one that is cut off leaves no trace, streamed or not.
+Each syntax is a generator that reads like a plain parser, and yields when it needs more text. A stream can take
+nothing back, so a call is held until it closes or proves long: a short one that breaks off leaves no trace.
 """
 
 import re
@@ -20,6 +20,8 @@ from dsa_jax.text.stops import partial_match
 
 type Reading[T] = Generator[None, None, T]
 
+HELD_CHARACTERS = 200  # Of a call's arguments.
+
 _ANY_TAG = f"\n\n<{m.DSML}", f"<{m.DSML}", f"</{m.DSML}"
 _INVOKE = re.compile(r'invoke\s+name="([^"]*)"\s*(/?)')
 _PARAMETER = re.compile(r'\s+name="([^"]*)(?:"\s+string="(true|false))?')
@@ -27,33 +29,42 @@ _PARAMETER = re.compile(r'\s+name="([^"]*)(?:"\s+string="(true|false))?')
 
 @dataclass
 class Parsed:
-    """What one piece of text made certain. Calls are in OpenAI's form."""
+    """What one piece of text made certain. Calls are in OpenAI's form, by index; only a first part has the name."""
 
-    reasoning: str = ""
-    content: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    reasoning: str
+    content: str
+    calls: dict[int, dict[str, Any]]
+
+
+@dataclass
+class _Call:
+    name: str
+    index: int | None = None  # Once it is reported.
+    unsent: list[str] = field(default_factory=list)
+    length: int = 0
 
 
 class ReplyParser:
     def __init__(self, tools: Tools, reasoning: bool, constrained: bool = False) -> None:
         """`reasoning` is whether the prompt ends inside it. A constraint starts only at `</think>`."""
-        self.tools, self.call_count = tools, 0
+        self.tools, self._call_count = tools, 0
         self._text, self._at, self._last = "", 0, False
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._calls: list[dict[str, Any]] = []
+        self._call = _Call("")
+        self._grown: dict[int, _Call] = {}
         self._steps = self._reply(reasoning, constrained)
 
     def push(self, text: str, last: bool = False) -> Parsed:
         self._text, self._at, self._last = self._text[self._at :] + text, 0, last
+        known = self._call_count
         next(self._steps, None)
-        parsed = Parsed("".join(self._reasoning), "".join(self._content), self._calls.copy())
-        for pieces in self._reasoning, self._content, self._calls:
-            pieces.clear()
-        return parsed
+        calls = {index: _part(call, first=index >= known) for index, call in self._grown.items()}
+        self._grown.clear()
+        return Parsed(_drain(self._reasoning), _drain(self._content), calls)
 
     def finish_reason[T: str | None](self, reason: T) -> T | Literal["tool_calls"]:
-        return "tool_calls" if reason == "stop" and self.call_count else reason
+        return "tool_calls" if reason == "stop" and self._call_count else reason
 
     def _pass(self, sink: Callable[[str], None], *markers: str) -> Reading[str | None]:
         """Gives `sink` the text up to the first marker, and returns that marker, or None at the reply's end."""
@@ -98,52 +109,77 @@ class ReplyParser:
         marker = yield from self._pass(self._content.append, *markers)
         while marker:
             if marker == m.CALL:
-                body, closed = yield from self._read(m.END_CALL)
-                name, _, arguments = body.partition(m.SEPARATOR)
-                if closed and _is_object(arguments):
-                    self._call(name.strip(), arguments.strip())
-                elif closed:
-                    self._content.append(m.CALL + body + m.END_CALL)
+                yield from self._v31_call()
             marker = yield from self._between_calls(*markers)
+
+    def _v31_call(self) -> Reading[None]:
+        name, marker = yield from self._read(m.SEPARATOR, m.END_CALL)
+        self._call = call = _Call(name.strip())
+        closer = (yield from self._pass(self._write, m.END_CALL)) if marker == m.SEPARATOR else ""
+        if m.END_CALL in (marker, closer) and call.index is None:
+            if _is_object(arguments := "".join(call.unsent)):
+                self._report()
+            else:
+                self._content.append(f"{m.CALL}{name}{marker}{arguments}{closer}")
 
     def _dsml(self) -> Reading[None]:
         marker = yield from self._pass(self._content.append, *_ANY_TAG)
         while marker:
             tag, closed = yield from self._read(">")
             if closed and "/" not in marker and (invoke := _INVOKE.match(tag)):
-                arguments = "{}" if invoke[2] else (yield from self._invoke())
-                if arguments:
-                    self._call(invoke[1], arguments)
+                self._call = _Call(invoke[1])
+                if invoke[2]:
+                    self._close()
+                else:
+                    yield from self._invoke()
             marker = yield from self._between_calls(*_ANY_TAG)
 
-    def _invoke(self) -> Reading[str | None]:
-        values: dict[str, str] = {}
-        while True:
-            body, marker = yield from self._read(m.PARAMETER, m.END_INVOKE, m.INVOKE)
-            if marker == m.END_INVOKE:
-                return body.strip() if not values and _is_object(body) else _object(values)
-            if marker != m.PARAMETER:
-                self._at -= len(marker or "")  # The next call is still good.
-                return None
-            tag, _ = yield from self._read('">')
-            text, _ = yield from self._read(m.END_PARAMETER)
-            if parameter := _PARAMETER.match(tag):
-                values[parameter[1]] = dumps(text) if parameter[2] == "true" else _json_or_string(text, set())
+    def _invoke(self) -> Reading[None]:
+        markers = m.PARAMETER, m.END_INVOKE, m.INVOKE
+        body, marker = yield from self._read(*markers)
+        if marker == m.END_INVOKE and _is_object(body):
+            self._write(body.strip())
+            self._report()
+            return
+        while marker == m.PARAMETER:
+            tag, closed = yield from self._read('">')
+            if closed and (parameter := _PARAMETER.match(tag)):
+                yield from self._argument(
+                    parameter[1], {"string"} if parameter[2] == "true" else set(), m.END_PARAMETER
+                )
+            else:
+                yield from self._read(m.END_PARAMETER)
+            _, marker = yield from self._read(*markers)
+        if marker == m.END_INVOKE:
+            self._close()
+        else:
+            self._at -= len(marker or "")  # The next call is still good.
 
     def _glm(self) -> Reading[None]:
         marker = yield from self._pass(self._content.append, m.GLM_CALL)
         while marker:
             name, marker = yield from self._read(m.KEY, m.GLM_END_CALL)
-            name, values = name.strip(), {}
+            self._call = _Call(name.strip())
             while marker == m.KEY:
                 key, _ = yield from self._read(m.END_KEY)
-                yield from self._read(m.VALUE)
-                text, _ = yield from self._read(m.END_VALUE)
-                values[key.strip()] = _json_or_string(text, self._types(name, key.strip()))
+                if (yield from self._read(m.VALUE))[1]:
+                    yield from self._argument(key.strip(), self._types(name.strip(), key.strip()), m.END_VALUE)
                 _, marker = yield from self._read(m.KEY, m.GLM_END_CALL)
             if marker:
-                self._call(name, _object(values))
+                self._close()
             marker = yield from self._between_calls(m.GLM_CALL)
+
+    def _argument(self, key: str, types: set[str], end: str) -> Reading[None]:
+        """Only a value that is surely a string can be written before its end."""
+        self._write(f"{', ' if self._call.length else '{'}{dumps(key)}: ")
+        if types == {"string"}:
+            self._write('"')
+            if (yield from self._pass(lambda text: self._write(dumps(text)[1:-1]), end)):
+                self._write('"')
+        else:
+            text, closed = yield from self._read(end)
+            if closed:
+                self._write(_json_or_string(text, types))
 
     def _types(self, name: str, key: str) -> set[str]:
         """Empty if the schema does not say."""
@@ -154,11 +190,35 @@ class ReplyParser:
                     return {str(schema["type"]) for schema in schemas.alternatives(properties[key], root)}
         return set()
 
-    def _call(self, name: str, arguments: str) -> None:
-        if name in self.tools.functions and (self.tools.parallel or not self.call_count):
-            self.call_count += 1
-            function = {"name": name, "arguments": arguments}
-            self._calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+    def _write(self, text: str) -> None:
+        self._call.unsent.append(text)
+        self._call.length += len(text)
+        if text and self._call.length > HELD_CHARACTERS:
+            self._report()
+
+    def _close(self) -> None:
+        self._write("}" if self._call.length else "{}")
+        self._report()
+
+    def _report(self) -> None:
+        call = self._call
+        if call.index is None and call.name in self.tools.functions and (self.tools.parallel or not self._call_count):
+            call.index, self._call_count = self._call_count, self._call_count + 1
+        if call.index is not None:
+            self._grown[call.index] = call
+
+
+def _part(call: _Call, first: bool) -> dict[str, Any]:
+    function = {"arguments": _drain(call.unsent)}
+    if not first:
+        return {"function": function}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": {"name": call.name} | function}
+
+
+def _drain(pieces: list[str]) -> str:
+    text = "".join(pieces)
+    pieces.clear()
+    return text
 
 
 @cache
@@ -181,7 +241,3 @@ def _is_object(text: str) -> bool:
         return isinstance(loads("the arguments", text), dict)
     except ValueError:
         return False
-
-
-def _object(values: dict[str, str]) -> str:
-    return "{" + ", ".join(f"{dumps(key)}: {value}" for key, value in values.items()) + "}"

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    def __init__(self, stops: Iterable[str]) -> None:
-        self.stops = tuple(stops)
+    def __init__(self, stops: Iterable[str], kept: bool = False) -> None:
+        """`kept` is whether the text ends after its stop string, and not before."""
+        self.stops, self.kept = tuple(stops), kept
         self.found = False
         self._held = ""
 
@@ -16,7 +17,8 @@ class StopStrings:
         matches = [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]
         if matches:
             self.found = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self.kept else start]
         cut = len(text) if last else min((partial_match(text, stop) for stop in self.stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

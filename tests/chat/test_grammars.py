@@ -125,6 +125,18 @@ def test_schemas_and_regexes(words):
         assert re.fullmatch(pattern, words.walk(regex, seed), re.ASCII)
 
 
+def test_keywords_that_rule_nothing_out_are_no_obstacle(words):
+    path, remark = {"type": "string", "format": "path"}, {"format": "path"}
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"$ref": "#/$defs/path"}}
+    properties = {"format": record, "c": {"const": remark}, "d": {"type": "array", "items": {"format": "date"}}}
+    schema = {"properties": properties, "additionalProperties": False, "$defs": {"path": path}, "uniqueItems": False}
+    right = {"format": {"a": "b"}, "c": remark, "d": ["2020-01-31"]}
+    answer, call = words.compile(schema), words.compile(**tool(**schema))
+    for values in right, *(right | wrong for wrong in ({"format": {"a": 1}}, {"c": {}}, {"d": ["a"]})):
+        assert words.accepts(answer, json.dumps(values)) == (values is right)
+        assert words.accepts(call, "".join(write("v4", [("f", values)]))) == (values is right)
+
+
 def test_structural_tags(words):
     structures = [{"begin": f"<fn={name}>", "schema": POINT, "end": "</fn>"} for name in "ab"]
     matcher = words.compile(structural_tag={"structures": structures, "triggers": ["<fn="]})
@@ -149,7 +161,7 @@ def tool(**parameters):
         ({"regex": "\ud800"}, "lone surrogate"),
         ({"json_schema": {"const": "\ud800"}}, "lone surrogate"),
         ({"json_schema": {"type": "text"}}, "not valid.*text"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'valid: failed .*"uniqueItems"]$'),
         ({"json_schema": {"$ref": "other.json"}}, "not valid"),
         ({"structural_tag": {"format": {}}}, "must have the form"),
         ({"structural_tag": {"structures": [{"begin": "a", "schema": {}, "end": ""}], "triggers": ["b"]}}, "trigger"),

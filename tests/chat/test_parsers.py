@@ -67,12 +67,27 @@ def write(family, calls):
     return [before, *(one(*call) for call in calls), after]
 
 
+def read(arguments):
+    """Those that broke off stay text."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
 def parse(family, pieces, reasoning=False, functions=FUNCTIONS, parallel=True, constrained=False):
     parser = ReplyParser(Tools(family, functions, parallel=parallel), reasoning, constrained)
     deltas = [parser.push(piece, last=i == len(pieces) - 1) for i, piece in enumerate(pieces)]
-    calls = [call for delta in deltas for call in delta.calls]
-    assert len({call["id"] for call in calls if re.fullmatch("call_[0-9a-f]{24}", call["id"])}) == len(calls)
-    found = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
+    calls = {}
+    for index, part in (pair for delta in deltas for pair in delta.calls.items()):
+        if index in calls:
+            assert list(part) == ["function"] and list(part["function"]) == ["arguments"]
+            calls[index]["function"]["arguments"] += part["function"]["arguments"]
+        else:
+            calls[index] = part
+    assert list(calls) == list(range(len(calls)))
+    assert len({call["id"] for call in calls.values() if re.fullmatch("call_[0-9a-f]{24}", call["id"])}) == len(calls)
+    found = [(call["function"]["name"], read(call["function"]["arguments"])) for call in calls.values()]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), found
 
 
@@ -86,6 +101,7 @@ def test_any_cutting_gives_the_parts_that_the_reply_was_made_of(family):
     def arguments():
         values = {"s": text(PROSE + MARKUP), "é>": text(PROSE), "maybe": rng.choice([None, "12", "a"])}
         values |= {"n": rng.choice([1, -2.5]), "list": [text(PROSE + MARKUP), {"a": None}]}
+        values["s"] *= rng.choice([1, 1, 10])
         return dict(rng.sample(list(values.items()), rng.randint(0, 5)))
 
     def cuttings(reply):
@@ -104,11 +120,30 @@ def test_any_cutting_gives_the_parts_that_the_reply_was_made_of(family):
         short = reply[: rng.randint(0, len(reply))]
         whole = parse(family, [short], thinks)
         closed = sum(len(head + "".join(parts[: i + 2])) <= len(short) for i in range(len(calls)))
-        assert whole[2] == calls[:closed] and "｜" not in whole[1]
+        assert whole[2][:closed] == calls[:closed] and "｜" not in whole[1] and len(whole[2]) <= closed + 1
+        for name, begun in whole[2][closed:]:
+            if begun != calls[closed][1]:  # V3.1's JSON ends before its call does.
+                assert isinstance(begun, str) and len(begun) > parsers.HELD_CHARACTERS
+                sent = begun.removesuffix(begun[-12:])  # It may end in the first characters of a closing tag.
+                assert json.dumps(calls[closed][1], ensure_ascii=False).startswith(sent)
+            assert name == calls[closed][0]
         assert all(parse(family, pieces, thinks) == whole for pieces in cuttings(short))
 
         noise = text(PROSE + MARKUP + parts) + text(MARKUP + parts)
         assert all(parse(family, pieces, thinks) == parse(family, [noise], thinks) for pieces in cuttings(noise))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_call_streams_as_it_comes_and_a_short_one_is_held(family):
+    head, tail = "".join(write(family, [("f", {"n": 1, "s": "a|"})])).split("|")
+    assert parse(family, [head]) == ("", "", [])
+    parser = ReplyParser(Tools(family, FUNCTIONS), reasoning=False)
+    first, second, last = (parser.push(piece).calls[0]["function"] for piece in (head + "é" * 200, "b", tail))
+    assert first == {"name": "f", "arguments": '{"n": 1, "s": "a' + "é" * 200}
+    assert (second, last) == ({"arguments": "b"}, {"arguments": '"}'})
+    assert parse(family, [head + "é" * 200]) == ("", "", [("f", first["arguments"])])
+    long = "".join(write(family, [(name, {"s": "a" * 300}) for name in ("undeclared", "f", "f.two")]))
+    assert parse(family, list(long), parallel=False) == ("", "", [("f", {"s": "a" * 300})])
 
 
 def dsml(text):
@@ -187,5 +222,5 @@ def test_work_is_linear_in_the_length(family, piece, monkeypatch):
         return dict(work)
 
     monkeypatch.setattr(parsers, "_pattern", Counting)
-    small, large = measure(10), measure(80)
+    small, large = measure(20), measure(160)
     assert all(0 < large[kind] < 9 * small[kind] for kind in work)

@@ -22,6 +22,7 @@ SCHEMA = '{"name": "f", "description": "é <b>", "parameters": {"type": "object"
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ARGUMENTS = '{"s": "é\\"", "n": [1, null]}'
 HELLO = [{"role": "user", "content": "q"}]
+CONTINUE = {"continue_final_message": True}
 
 
 def round_trip(arguments=ARGUMENTS):
@@ -30,7 +31,7 @@ def round_trip(arguments=ARGUMENTS):
         {"role": "system", "content": "S"},
         {"role": "user", "content": "q1"},
         {"role": "assistant", "content": "a1", "reasoning_content": "r1"},
-        {"role": "user", "content": [{"type": "text", "text": "q"}, {"type": "text", "text": "2"}]},
+        {"role": "user", "content": [{"type": "text", "text": "q"}, "2"]},
         {"role": "assistant", "content": "a2", "reasoning": "r2", "tool_calls": calls},
         {"role": "tool", "content": "t2", "tool_call_id": "2"},
         {"role": "tool", "content": "t1", "tool_call_id": "1"},
@@ -111,6 +112,22 @@ def test_every_switch_works_for_every_model(tmp_path, model_type):
         text = ChatFormat(model_type, None, None, None).prompt(HELLO, None, kwargs).text
         assert text.endswith("<think>" if thinks else "</think>")
         assert ChatFormat(model_type, None, None, template).prompt(HELLO, None, kwargs).text == f"{thinks} {thinks}"
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_a_final_message_is_continued(model_type):
+    chat = ChatFormat(model_type, None, None, None)
+    for thinking, begun, added in [
+        (False, {"content": "a ", "reasoning_content": "r"}, "a "),
+        (True, {"content": "a", "reasoning_content": "r"}, "r</think>a"),
+        (True, {"content": "<think>r</think>a"}, "r</think>a"),
+        (True, {"content": "a"}, "</think>a"),
+        (True, {"content": ""}, ""),
+    ]:
+        kwargs, last = {"thinking": thinking}, {"role": "assistant"} | begun
+        expected = chat.prompt(HELLO, None, kwargs).text + added
+        assert chat.prompt([*HELLO, last], None, kwargs | CONTINUE).text == expected
+        assert chat.prompt([*HELLO, last | {"prefix": True}], None, kwargs).text == expected
 
 
 @pytest.mark.parametrize(
@@ -235,6 +252,9 @@ def call(**function):
         ([HELLO, TOOLS * 2], "two functions named 'f'"),
         ([HELLO, [{"function": {"name": "f", "parameters": []}}]], "parameters must be an object"),
         ([HELLO, [{"function": {"name": "f", "description": "a" * 2**18}}]], "too large"),
+        ([HELLO + call(), None, CONTINUE], "no tool_calls"),
+        ([[*HELLO, {"role": "assistant", "content": "<think>r"}], None, CONTINUE], "cannot continue reasoning"),
+        ([HELLO, None, {"add_generation_prompt": False}], "without continue_final_message"),
         ([HELLO, None, {"thinking": "yes"}], "true or false"),
         ([HELLO, None, {"thinking": True, "enable_thinking": False}], "disagree"),
         ([HELLO, None, {"reasoning_effort": "lots"}], "use none, minimal"),

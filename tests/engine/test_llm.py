@@ -123,6 +123,7 @@ def test_ways_to_stop(llm):
         ({"ignore_eos": False}, tokens.index(257) + 1, tokens.index(257)),
         ({"stop_token_ids": [tokens[at]]}, tokens.index(tokens[at]) + 1, tokens.index(tokens[at])),
         ({"stop": ["never", text_of(tokens[at : at + 3])]}, at + 3, at),
+        ({"stop": text_of(tokens[at : at + 3]), "include_stop_str_in_output": True}, at + 3, at + 3),
     ]:
         (out,) = llm.generate("héllo", replace(params, **changes))
         assert (out.token_ids, out.text, out.finish_reason) == (tokens[:count], text_of(tokens[:shown]), "stop")

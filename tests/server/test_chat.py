@@ -94,6 +94,27 @@ def test_a_stream_of_two_choices_with_content_and_two_calls(server, llm, real):
     assert (plain.message.tool_calls, plain.finish_reason) == (None, "stop") and "invoke" in plain.message.content
 
 
+def test_long_arguments_stream_before_their_call_ends(server):
+    parameters = {"type": "object", "properties": {"text": {"const": "line\n" * 50}}, "required": ["text"]}
+    fields = {"tools": [{"type": "function", "function": {"name": "save", "parameters": parameters}}]}
+    fields |= {"tool_choice": "required", "parallel_tool_calls": False, "max_completion_tokens": 400}
+    first, *rest = (
+        call for chunk in chat(server, stream=True, **fields) for call in chunk.choices[0].delta.tool_calls or []
+    )
+    assert (first.index, first.function.name) == (0, "save") and len(rest) > 10
+    assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+    assert json.loads("".join(call.function.arguments for call in (first, *rest))) == {"text": "line\n" * 50}
+
+
+def test_a_final_message_is_continued(server, llm):
+    (out,) = llm.generate(llm.render(QUESTION) + "It is", SamplingParams(max_tokens=4, temperature=0))
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = chat(
+        server, [*QUESTION, {"role": "assistant", "content": "It is"}], max_completion_tokens=4, extra_body=extra
+    )
+    assert reply.choices[0].message.content == out.text
+
+
 def strict(tools):
     """The SDK's stream helper asks for it."""
     return [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
@@ -106,6 +127,8 @@ def test_required_and_the_other_response_formats(server, real):
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("{}", "stop")
     reply = chat(server, extra_body={"structured_outputs": {"json": PLACE}})
     jsonschema.validate(json.loads(reply.choices[0].message.content), PLACE)
+    reply = chat(server, extra_body={"structured_outputs": {"choice": [choice := "a.b (c)|[d]\\ ^$ *+?{1}"]}})
+    assert reply.choices[0].message.content == choice
     tag = {"type": "structural_tag", "structures": [{"begin": "Go:", "schema": PLACE, "end": ";"}], "triggers": ["Go"]}
     reply = chat(server, response_format=tag, logit_bias={real.token_to_id("Go"): 100}, stop=";")
     jsonschema.validate(json.loads(reply.choices[0].message.content.removeprefix("Go:")), PLACE)
@@ -127,7 +150,8 @@ def test_required_and_the_other_response_formats(server, real):
         ({"top_logprobs": 1}, "logprobs set to true"),
         ({"n": 2049}, "n=2049"),
         ({"n": 2048, "logit_bias": {"a": 1}}, "logit_bias"),
-        ({"continue_final_message": True}, "not supported"),
+        ({"continue_final_message": True}, "needs an assistant's reply"),
+        ({"functions": [TOOLS[0]["function"]]}, "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -48,6 +48,8 @@ def test_other_spellings():
     given, options = parse_flags(line.split())
     assert given.model == parse_flags(["--model-path", "DIR"])[0].model == "DIR"
     assert options == Options(hf_overrides={"a": 1}, context_length=9, kv_cache_dtype="bfloat16", warmup=True)
+    line = "-dp 1 --enable-expert-parallel --block-size 256 --quantization fp8 --skip-server-warmup"
+    assert parse_flags(line.split())[1] == Options(warmup=False)
     with pytest.raises(ValueError, match="dp_size=2.*enable_dp_attention"):
         parse_flags(["--attn-dp-size", "2"])
 

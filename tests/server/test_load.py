@@ -141,6 +141,17 @@ def test_sglangs_generate(server, llm):
     ]
 
 
+def test_special_tokens_and_stops_can_be_kept_or_left_out(server):
+    def text(**params):
+        return post(server, "/generate", text="a", sampling_params={"logit_bias": {"257": 100}} | params)["text"]
+
+    kept = {"skip_special_tokens": False, "no_stop_trim": True, "spaces_between_special_tokens": False}
+    assert (text(**kept), text(no_stop_trim=True), text(skip_special_tokens=False)) == ("<｜end▁of▁sentence｜>", "", "")
+    assert server.http.post("/generate", json={"text": "a", "sampling_params": {"max_tokens": 1}}).status_code == 400
+    usages = [post(server, prompt="a", max_tokens=1, add_special_tokens=add)["usage"] for add in (True, False)]
+    assert [usage["prompt_tokens"] for usage in usages] == [2, 1]
+
+
 def test_metrics_and_information(server):
     before = metrics(server)
     post(server, prompt=[prompt(7), prompt(4)], max_tokens=5, **GREEDY)
@@ -149,6 +160,7 @@ def test_metrics_and_information(server):
     assert {name: after[name] - before[name] for name in counts} == counts
     info = server.http.get("/server_info").json()
     assert (info["max_total_tokens"], info["context_length"], info["dtype"]) == (1024, 1024, "float32")
+    assert server.http.get("/get_server_info").json() == info
     assert server.http.post("/flush_cache").status_code == 200
 
 
@@ -175,7 +187,14 @@ def test_a_soak(server, llm, caplog):
     messages = [{"role": "user", "content": "Hi"}]
     cases.append(("/v1/chat/completions", {"messages": messages, "max_tokens": 4, "return_token_ids": True, **GREEDY}))
     solo = [post(server, path, **body)["choices"][0]["token_ids"] for path, body in cases]
-    faults = [{"max_tokens": -1}, {"regex": "("}, {"prompt": [999], "messages": []}, {"stream": 1}, {"n": {}}, {"x": 1}]
+    faults = [
+        {"max_tokens": -1},
+        {"regex": "("},
+        {"prompt": [999], "messages": []},
+        {"stream": 1},
+        {"n": {}},
+        {"ebnf": ""},
+    ]
     kinds = ["malformed", "abandoned", *["whole", "streamed"] * 4] * 200
     rng.shuffle(kinds)
     done, preemptions = Counter(), scheduler.preemptions

@@ -29,7 +29,8 @@ def complete(server, prompt=PROMPT, **fields):
 def test_health_models_and_unknown_routes(server):
     assert server.http.get("/health").status_code == 200
     assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [("tiny", 8192)]
-    for path, status in ("/v1/nothing", 404), ("/v1/completions", 405):
+    assert server.client.models.retrieve("tiny") == server.client.models.list().data[0]
+    for path, status in ("/v1/nothing", 404), ("/v1/models/a/b", 404), ("/v1/completions", 405):
         reply = server.http.get(path)
         assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
 
@@ -91,6 +92,13 @@ def test_neutral_and_null_fields_change_nothing(server):
     assert complete(server, **neutral).choices == complete(server).choices
 
 
+def test_fields_for_other_servers_are_ignored_with_one_warning(server, caplog):
+    extra = {"cache_salt": "a", "length_penalty": 1.0, "store": True, "min_tokens": 12, "ignore_eos": True}
+    for _ in range(2):
+        assert complete(server, extra_body=extra).choices == complete(server).choices
+    assert caplog.messages.count("Ignoring unknown fields in the body: ['cache_salt', 'length_penalty', 'store']") == 1
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -122,7 +130,12 @@ def test_neutral_and_null_fields_change_nothing(server):
         ({"echo": 1}, "echo"),
         ({"suffix": "x"}, "suffix"),
         ({"logit_bias": {"129280": 1}}, "logit_bias"),
-        ({"temprature": 0}, "temprature"),
+        ({"bad_words": ["a"]}, "bad_words"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"min_tokens": 2}, "min_tokens"),
+        ({"min_tokens": 2, "ignore_eos": True, "stop": "a"}, "min_tokens"),
+        ({"structured_outputs": {"grammar": "a"}}, "grammar"),
+        ({"guided_choice": "a"}, "choice"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
