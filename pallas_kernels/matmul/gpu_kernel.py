@@ -1,7 +1,7 @@
 """The block-scaled matmul on Hopper, for FP8 and FP4 weights, dense or in groups.
 
 Each block works through items: some rows of one group, times up to 128 outputs. One warpgroup copies 128 inputs a
-step, others convert them if they are FP4, and two multiply slabs of 64 rows. Every step's product is scaled
+step, others convert them if they are FP4, and the rest multiply slabs of 64 rows. Every step's product is scaled
 and added in float32, which the scales require and which also bounds the FP8 tensor cores' rounding.
 """
 
@@ -45,18 +45,23 @@ def obstacle(x: Array | Rounded, weights: Quantised) -> str | None:
 
 
 class Shape(NamedTuple):
-    rows: int
+    warpgroups: int  # That multiply.
+    slabs: int  # For each of them.
     columns: int
 
     @property
-    def turns(self) -> int:
-        """How many warpgroups take steps in turn. One slab is too little to share, and its time is mostly waiting."""
-        return 2 if self.rows == SLAB else 1
+    def rows(self) -> int:
+        return self.warpgroups * self.slabs * SLAB
+
+    @property
+    def converters(self) -> int:
+        """Warpgroups for FP4. With few rows, converting is most of the work."""
+        return 3 - self.warpgroups
 
 
 def choose_shape(rows: int, groups: int, outputs: int, fp4: bool) -> Shape:
     """The largest tile that groups can fill, and that still leaves an item for most multiprocessors."""
-    shapes = [Shape(256, 128), Shape(128, 128), Shape(64, 128)] + [Shape(64, 64), Shape(64, 32)] * (not fp4)
+    shapes = [Shape(2, 2, 128), Shape(2, 1, 128), Shape(1, 1, 128)] + [Shape(1, 1, 64), Shape(1, 1, 32)] * (not fp4)
     for shape in shapes:
         items = max(pl.cdiv(rows, shape.rows), min(groups, rows)) * pl.cdiv(outputs, shape.columns)
         if (shape.rows == SLAB or 2 * rows > groups * shape.rows) and items >= 0.7 * MULTIPROCESSORS:
@@ -69,7 +74,6 @@ class _Shared(NamedTuple):
     x_scales: Ref
     weights: Ref  # As they are stored.
     scales: Ref  # The weights': one for each stage, or for FP4 one for each 32 rows of each converted tile.
-    partial: Ref  # The second warpgroup's sums, when they take turns.
     ready: Ref
     free: Ref
     converted: tuple[Ref, ...]  # For FP4: tiles, and the barriers that say they are full.
@@ -90,18 +94,6 @@ def _add_scaled(totals: Sequence[Array], dots: Sequence[Array], scales: Sequence
         scale = i * len(scales) // (2 * n) * 2 + i % 4 // 2
         text += f"fma.rn.f32 ${i}, ${2 * n + i}, ${3 * n + scale}, ${n + i}; "
     return simt.ptx(text, *totals, *dots, *scales, out=(jnp.float32,) * n)
-
-
-def _add_up(totals: Sequence[Array], address: Array, warpgroup: Array) -> tuple[Array, ...]:
-    """The first warpgroup gets the sum of its totals and the second's."""
-    thread = simt.thread_id() & (simt.WARPGROUP - 1)
-    places = {i: address + 4 * simt.WARPGROUP * i + 16 * thread for i in range(0, len(totals), 4)}
-    simt.ptx("bar.sync 15, 256;")
-    for i, place in places.items():
-        simt.store_shared(place, *totals[i : i + 4], where=warpgroup == 1)
-    simt.ptx("bar.sync 15, 256;")
-    others = (x for place in places.values() for x in simt.load_shared(place, *[jnp.float32] * 4))
-    return tuple(a + b for a, b in zip(totals, others, strict=True))
 
 
 def _store(values: Sequence[Array], target: Ref, where: Array) -> None:
@@ -173,15 +165,12 @@ class _Block:
             scale = None if self.weights.fp4 else self.weights.scales[place]
             pl.loop(first, min(first + simt.WARPGROUP, self.steps))(partial(one, first, scale))
 
-    def my_steps(self, done: Array) -> tuple[Array, Array]:
-        """The first of this warpgroup's steps of an item, and how many it has."""
-        first = lax.rem(lax.axis_index("warpgroup") + done, self.shape.turns)
-        return first, lax.div(self.steps - first + self.shape.turns - 1, self.shape.turns)
-
     def convert(self, item: _Item, done: Array) -> None:
-        smem, turns, buffers = self.smem, self.shape.turns, self.smem.scales.shape[0]
-        row, (first, count) = simt.thread_id() & (simt.WARPGROUP - 1), self.my_steps(done)
+        """The converting warpgroups take steps in turn."""
+        smem, turns, buffers = self.smem, self.shape.converters, self.smem.scales.shape[0]
+        row = simt.thread_id() & (simt.WARPGROUP - 1)
         table = self.tables[row & 31, 0], self.tables[row & 31, 1]
+        first = lax.rem(lax.axis_index("warpgroup") + done, turns)
 
         def read_exponents(step: Array) -> Array:
             source = self.weights.scales.at[
@@ -201,16 +190,14 @@ class _Block:
             plgpu.barrier_arrive(converted)
             return following
 
-        lax.fori_loop(0, count, one, read_exponents(first))
+        lax.fori_loop(0, lax.div(self.steps - first + turns - 1, turns), one, read_exponents(first))
 
     def multiply(self, item: _Item, done: Array) -> None:
         smem, columns, thread = self.smem, self.shape.columns, simt.thread_id()
         my_row = ((thread >> 5) & 3) * 16 + ((thread & 31) >> 2)  # And the one 8 below it.
-        warpgroup, turns, (first_step, count) = lax.axis_index("warpgroup"), self.shape.turns, self.my_steps(done)
-        firsts = [row + warpgroup * SLAB * (turns == 1) for row in range(0, self.shape.rows, 2 * SLAB)]
+        firsts = [(i * self.shape.warpgroups + lax.axis_index("warpgroup")) * SLAB for i in range(self.shape.slabs)]
 
-        def one(i: Array, totals: list[tuple[Array, ...]]) -> list[tuple[Array, ...]]:
-            step = first_step + i * turns
+        def one(step: Array, totals: list[tuple[Array, ...]]) -> list[tuple[Array, ...]]:
             stage = lax.rem(done + step, self.stages)
             plgpu.barrier_wait(smem.ready.at[stage])
             buffer, tiles = lax.rem(done + step, smem.scales.shape[0]), smem.weights
@@ -235,9 +222,7 @@ class _Block:
             plgpu.barrier_arrive(smem.free.at[stage])
             return totals
 
-        totals = lax.fori_loop(0, count, one, [(jnp.float32(0),) * (columns // 2)] * len(firsts))
-        if turns > 1:
-            totals = [_add_up(totals[0], simt.shared_address(smem.partial), warpgroup)]
+        totals = lax.fori_loop(0, self.steps, one, [(jnp.float32(0),) * (columns // 2)] * len(firsts))
         for first, values in zip(firsts, totals, strict=True):
             for half in range(2):
                 row = item.window + first + my_row + 8 * half
@@ -245,18 +230,18 @@ class _Block:
                     column = item.column + 32 * part
                     mine = [values[16 * part + 4 * j + 2 * half + e] for j in range(4) for e in range(2)]
                     wanted = (row >= item.start) & (row < item.end) & (column < self.out.shape[1])
-                    wanted &= (warpgroup == 0) | (turns == 1)
                     _store(mine, self.out.at[row, pl.ds(column + 8 * (thread & 3), 1)], wanted)
 
     def run(self) -> None:
         def role(mine: Array, work: Callable[[_Item, Array], None], registers: int) -> None:
             @pl.when(mine)
             def _() -> None:
-                plgpu.set_max_registers(registers, action="increase" if work == self.multiply else "decrease")
+                if self.shape.warpgroups > 1 or self.weights.fp4:
+                    plgpu.set_max_registers(registers, action="increase" if work == self.multiply else "decrease")
                 self.each_item(work)
 
-        helper = lax.axis_index("warpgroup") - 2
-        role(helper < 0, self.multiply, 232 if not self.weights.fp4 else 216 if self.shape.turns == 1 else 168)
+        helper = lax.axis_index("warpgroup") - self.shape.warpgroups
+        role(helper < 0, self.multiply, 216 if self.weights.fp4 else 232)
         role(helper == 0, self.copy, 24 if self.weights.fp4 else 40)
         if self.weights.fp4:
             role(helper > 0, self.convert, 56)
@@ -269,10 +254,9 @@ def multiply(x: Rounded, weights: Quantised, tiles: Tiles, shape: Shape) -> Arra
     x = Rounded(pad_to(x.values, padded), pad_to(x.scales, padded, axis=1))
     blocks = min(MULTIPROCESSORS, len(tiles.counts) * pl.cdiv(outputs, shape.columns))
     width = BLOCK // 2 if fp4 else BLOCK
-    buffers, partial_values = fp4 * (2 + shape.turns), (shape.turns - 1) * SLAB * shape.columns
-    room = 222 * 1024 - buffers * BLOCK**2 - 4 * partial_values
-    # An even number, so that warpgroups that take turns always meet the same barriers.
-    stages = min(12, room // (shape.rows * (BLOCK + 4) + shape.columns * width)) & -2
+    buffers = 2 + shape.converters if fp4 else 0
+    # An even number, so that a converter always meets the same barriers.
+    stages = min(12, (222 * 1024 - buffers * BLOCK**2) // (shape.rows * (BLOCK + 4) + shape.columns * width)) & -2
 
     def scaled_matmul_kernel(*refs: Any) -> None:
         _Block(*refs, shape=shape, blocks=blocks).run()  # type: ignore[misc]
@@ -287,9 +271,8 @@ def multiply(x: Rounded, weights: Quantised, tiles: Tiles, shape: Shape) -> Arra
         x_scales=plgpu.SMEM((stages, shape.rows), jnp.float32),
         weights=plgpu.SMEM((stages, shape.columns, width), weights.values.dtype, transforms=layout),
         scales=plgpu.SMEM((buffers, 4) if fp4 else (stages, 1), jnp.float32),
-        partial=plgpu.SMEM((max(partial_values, 1),), jnp.float32),
         ready=plgpu.Barrier(num_arrivals=3, num_barriers=stages),
-        free=plgpu.Barrier(num_arrivals=2 // shape.turns, num_barriers=stages),
+        free=plgpu.Barrier(num_arrivals=shape.warpgroups, num_barriers=stages),
         converted=converted if fp4 else (),
     )
     return launch(
@@ -300,6 +283,6 @@ def multiply(x: Rounded, weights: Quantised, tiles: Tiles, shape: Shape) -> Arra
         jnp.asarray(gpu_fp4.tables()),
         out_type=jax.ShapeDtypeStruct((rows, outputs), jnp.bfloat16),
         blocks=blocks,
-        warpgroups=3 + fp4 * shape.turns,
+        warpgroups=shape.warpgroups + 1 + fp4 * shape.converters,
         scratch_types=[smem],
     )
