@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from reference_models import FAMILIES, FIXTURES, expected, raw_config, relative_error
 
-from dsa_jax import LLM, SamplingParams
+from dsa_jax import LLM, SamplingParams, paged_state
 
 TOLERANCE = 1e-4
 SPARSE = ["v32", "glm", "v4"]
@@ -66,6 +66,16 @@ def test_one_key_fewer_fails_the_comparison(family):
     logits = start(family, index_topk=k).logits(prompt_of(family))
     assert relative_error(logits[:k], wanted[:k]) < TOLERANCE  # These tokens still see everything.
     assert relative_error(logits, wanted) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["v32", "v4"])
+def test_the_contiguous_indexer_path_with_one_plan_for_all_layers(family, monkeypatch):
+    plans, plan_gather = [], paged_state.plan_gather
+    monkeypatch.setattr(paged_state, "plan_gather", lambda *args: plans.append(plan_gather(*args)) or plans[-1])
+    llm = LLM(FIXTURES / family, dtype="float32", indexer_path="contiguous", chunked_prefill_size=64, warmup=False)
+    plans.clear()  # Start-up traces a decode step.
+    assert relative_error(llm.logits(prompt_of(family)), expected(family)["logits"]) < TOLERANCE
+    assert [plan.forced for plan in plans] == [True]
 
 
 def test_interleaved_indexer_rope():
