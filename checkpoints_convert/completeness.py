@@ -29,6 +29,9 @@ def check_complete(listing: Listing, model_type: str, layers: int) -> None:
     unknown = set(left) - {name for weight in known for part in parts[weight] for name in part}
     for weight in known:
         if _is_needed(weight, present):
+            table = weight.removesuffix("bias") + "table"
+            if table in parts and weight not in present:  # Only the config knows which of the two a router has.
+                listing.missing(f"{parts[table][0][0]} or {parts[weight][0][0]}")
             for part in parts[weight]:
                 tensor = next((left[name] for name in part if name in left), None) or listing.missing(part[0])
                 if is_stack(tensor.name):

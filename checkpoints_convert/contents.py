@@ -29,7 +29,8 @@ class Contents:
 
     def fingerprint(self) -> str:
         """Changes when the options do, or a file that tensors come from."""
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.sources]
+        # Two models of one architecture can have the same names, sizes and, once unpacked, times.
+        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.sources]
         pieces = [(tensor.name, tensor.dtype, tensor.shape, tensor.piece_rows()) for tensor in self.tensors]
         return hashlib.sha256(json.dumps([stamps, pieces]).encode()).hexdigest()
 

@@ -40,10 +40,10 @@ def convert(
         raise ValueError(f"the destination must be a local folder, not {dst!r}")
     target, folder = Destination(Path(dst).expanduser()), locate(src, weights=False)
     target.check_apart(folder)
-    target.check_ours()
+    if not os.path.exists(os.path.expanduser(src)) and target.folder.resolve().is_relative_to(Path(src).resolve()):
+        raise ValueError(f"{target.folder} would make a folder that hides the hub's {src}; choose another")
+    target.check_ours(force or verify)
     only_verify = target.whole and not force
-    if only_verify and not verify:
-        raise ValueError(f"{target.folder} exists already; use --force to replace it, or --verify to check it")
     if only_verify:
         manifest = converted.read_manifest(target.folder)
         layers, dtype = manifest.get("layers") if layers is None else layers, dtype or manifest.get("dtype")
@@ -67,7 +67,7 @@ def convert(
         target.stage(converted.MANIFEST, converted.manifest_of(contents.tensors, layers, dtype))
         if verify:
             _verify(contents, target.staging, progress, discard=True)
-        target.publish()
+        target.publish(force)
     return target.folder
 
 

@@ -85,7 +85,13 @@ def is_ours(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MANIFEST, UNFINISHED, f"{WEIGHTS}/_METADATA"))
 
 
+def check_path(folder: Path) -> None:
+    if "\\" in str(folder.resolve()):  # TensorStore takes it for a slash, and would use another folder.
+        raise ValueError(f"{folder.resolve()} has a backslash in its path, which a converted checkpoint's cannot have")
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
+    check_path(folder)
     file = folder / MANIFEST
     if not file.exists():
         raise ValueError(f"{folder} is an unfinished conversion or copy: it has no {MANIFEST}; run that command again")

@@ -7,16 +7,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from checkpoints_convert.converted import MANIFEST, UNFINISHED, WEIGHTS, read_manifest
-from checkpoints_convert.files import COMPANIONS
+from checkpoints_convert.converted import MANIFEST, UNFINISHED, WEIGHTS, check_path, read_manifest
+from checkpoints_convert.files import companions
 
 PLAN = "plan"  # Identifies the source and the options of an unfinished conversion.
-OURS = sorted({WEIGHTS, *(Path(pattern).parts[0] for pattern in COMPANIONS)})  # All else in the folder is left alone.
+PUBLISHING = "publishing"  # While it is there, files beside the staging folder are a conversion's, manifest or not.
 
 
 class Destination:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.staging = folder, folder / UNFINISHED
+        # `absent/../taken` would look new until its parents are made.
+        self.folder = folder.resolve() if ".." in folder.parts else folder
+        self.staging = self.folder / UNFINISHED
+        check_path(self.folder)
 
     @property
     def whole(self) -> bool:
@@ -28,17 +31,23 @@ class Destination:
         if ours.is_relative_to(theirs) or any(path.resolve().is_relative_to(ours) for path in (source, *files)):
             raise ValueError(f"{self.folder} overlaps the source {source}, which is never written to; choose another")
 
-    def check_ours(self) -> None:
+    def check_ours(self, replace: bool) -> None:
+        """`replace` allows a whole converted checkpoint. Nothing allows overwriting anything else."""
         if self.whole:
             read_manifest(self.folder)
+            if not replace:
+                raise ValueError(f"{self.folder} exists already; use --force to replace it, or --verify to check it")
         elif self.folder.exists(follow_symlinks=False) and not self.folder.is_dir():
             raise ValueError(f"{self.folder} exists and is not a folder; choose another")
-        elif self.folder.exists() and not (self.staging / PLAN).exists():
-            others = set(os.listdir(self.folder)) - {UNFINISHED, "lost+found", ".DS_Store"}
+        elif self.folder.exists() and not (self.staging / PUBLISHING).exists():
+            if (self.staging / PLAN).exists():  # Files that came since it began matter only if they are in the way.
+                others = {path.relative_to(self.folder).as_posix() for path in _checkpoint_paths(self.folder)}
+            else:
+                others = set(os.listdir(self.folder)) - {UNFINISHED, "lost+found", ".DS_Store"}
             if others:
                 raise ValueError(
                     f"{self.folder} exists, holds {min(others)} and is not a converted checkpoint, "
-                    "so not even --force overwrites it; choose an empty or new folder"
+                    "so not even --force overwrites it; move that away, or choose an empty or new folder"
                 )
 
     def staged_bytes(self) -> int:
@@ -47,6 +56,7 @@ class Destination:
     @contextmanager
     def claimed(self, plan: str, force: bool) -> Iterator[None]:
         """Hold the staging folder against other runs. What an earlier run with the same `plan` wrote is kept."""
+        self.check_ours(force)  # Again, since fetching the source may have taken hours.
         self.staging.mkdir(parents=True, exist_ok=True)
         with (self.staging / PLAN).open("a+") as file:
             try:
@@ -72,6 +82,8 @@ class Destination:
                 path.unlink()
             (self.staging / WEIGHTS).mkdir(exist_ok=True)
             yield
+        if (self.staging / PUBLISHING).exists():  # Only now, since NFS cannot remove a folder with an open file.
+            _remove(self.staging)
 
     def stage(self, name: str, content: bytes) -> None:
         (self.staging / name).parent.mkdir(exist_ok=True)
@@ -80,22 +92,33 @@ class Destination:
             file.flush()
             os.fsync(file.fileno())
 
-    def publish(self) -> None:
+    def publish(self, force: bool) -> None:
         """The folder has no manifest while it is changed, so it cannot be loaded as a mixture of old and new."""
+        self.check_ours(force)
+        self.stage(PUBLISHING, b"")
         _remove(self.folder / MANIFEST)
-        for name in *OURS, MANIFEST:
-            _remove(self.folder / name)
-            if (self.staging / name).exists():
-                (self.staging / name).rename(self.folder / name)
-        _remove(self.staging)
+        self._clear()
+        for path in *_checkpoint_paths(self.staging), self.staging / MANIFEST:
+            place = self.folder / path.relative_to(self.staging)
+            place.parent.mkdir(exist_ok=True)
+            path.rename(place)
 
     def _undo_publishing(self) -> None:
         """After a run that was killed in `publish`, weights with no manifest are the old ones or the only new ones."""
-        if not self.whole and (self.folder / WEIGHTS).exists():
-            if (self.staging / WEIGHTS).exists():
-                _remove(self.folder / WEIGHTS)
-            else:
+        if not self.whole and (self.staging / PUBLISHING).exists():
+            if (self.folder / WEIGHTS).exists() and not (self.staging / WEIGHTS).exists():
                 (self.folder / WEIGHTS).rename(self.staging / WEIGHTS)
+            self._clear()
+
+    def _clear(self) -> None:
+        for path in _checkpoint_paths(self.folder):
+            _remove(path)
+
+
+def _checkpoint_paths(folder: Path) -> list[Path]:
+    """What is there under a checkpoint's names. A linked subfolder stands for its files, which are someone else's."""
+    files = {file.parent if file.parent != folder and file.parent.is_symlink() else file for file in companions(folder)}
+    return [path for path in (*sorted(files), folder / WEIGHTS) if path.exists(follow_symlinks=False)]
 
 
 def _remove(path: Path) -> None:

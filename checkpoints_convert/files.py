@@ -36,6 +36,17 @@ def companions(folder: Path) -> list[Path]:
     return sorted({*found, *named})
 
 
+def check_fetched(file: Path) -> None:
+    """Refuse what only stands for a file: a Git LFS pointer, or a link copied without its target."""
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(64)
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def check_space(*needs: tuple[Path, int], advice: str = "free some, or choose another disk") -> None:
     """Each need is a folder, which may not exist yet, and bytes. Needs on one disk add up."""
     totals: Counter[int] = Counter()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from checkpoints_convert.files import check_fetched
 from checkpoints_convert.tensors import DTYPES, Tensor
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -75,16 +76,11 @@ def _read_headers(folder: Path, files: set[str]) -> dict[str, Tensor]:
 
 
 def _read_header(file: Path) -> list[Tensor]:
-    try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            start = stream.read(8)
-            length = int.from_bytes(start, "little")
-            text = stream.read(length if length <= MAX_HEADER_BYTES else 64)
-    except OSError as error:
-        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
-    if (start + text[:64]).startswith(b"version https://git-lfs"):
-        raise ValueError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    check_fetched(file)
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        text = stream.read(length if length <= MAX_HEADER_BYTES else 0)
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"{file} is not a safetensors file")
     if size < 8 + length:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints_convert import converted, names, shards
-from checkpoints_convert.files import COMPANIONS, check_space, one_line
+from checkpoints_convert.files import COMPANIONS, check_fetched, check_space, companions, one_line
 from checkpoints_convert.quantisation import SUPPORTED
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -34,7 +34,7 @@ def locate(
 
 
 def _check(path: Path) -> None:
-    """Faults that would otherwise be reported as a missing config.json."""
+    """Faults that would otherwise be reported as a missing config.json, or taken for an absent file."""
     gguf = path if path.suffix == ".gguf" and path.is_file() else min(path.glob("*.gguf"), default=None)
     if converted.is_ours(path):
         converted.read_manifest(path)
@@ -42,6 +42,9 @@ def _check(path: Path) -> None:
         raise ValueError(f"{gguf} is GGUF, an unsupported quantisation format; in safetensors, {SUPPORTED}")
     elif not path.is_dir():
         raise ValueError(f"model {path} is a file; give the folder that holds config.json")
+    for file in companions(path):
+        if file.suffix not in ("", ".md"):  # A model runs without its licence and its notes.
+            check_fetched(file)
 
 
 def _fetch_weights(repo: str, folder: Path, layers: int | None, copy_to: Path | None) -> Path:

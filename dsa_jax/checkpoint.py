@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from checkpoints_convert import names, weights
 from checkpoints_convert.files import CONFIG, read_json
 from checkpoints_convert.listing import Listing
-from checkpoints_convert.quantisation import Quantisation, declared
+from checkpoints_convert.quantisation import Quantisation
 from checkpoints_convert.tensors import E8M0
 from dsa_jax import random_weights
 from dsa_jax.config import Config, MlaConfig
@@ -71,12 +71,6 @@ def fill(model: Model, found: dict[str, weights.Weight], mesh: Mesh, *, progress
             weights.check_expert_ids(found[name].parts[0], model.config.moe.experts)
     for name, variable in _with_progress(named, "Loading weights", progress):
         variable.set_value(assemble(_spec(variable), sharding(mesh, variable.axes), found[name].pieces()))
-
-
-def load(model: Model, folder: Path, mesh: Mesh, *, progress: bool = True) -> None:
-    """`survey`, `match` and `fill`, for a model that needs no memory plan."""
-    quantisation = declared(read_json(folder / CONFIG), folder / CONFIG)
-    fill(model, match(model, survey(folder, model.config), quantisation), mesh, progress=progress)
 
 
 def quantise_as_published(model: Model, quantisation: Quantisation) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from checkpoints_convert.quantisation import declared
 from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import Batch
 from dsa_jax.layers.params import Precision
@@ -30,10 +31,11 @@ def expected(family, variant="expected"):
     return arrays | {"selections": selections}
 
 
-def load_model(folder, precision=FLOAT32, **overrides):
+def load_model(folder, precision=FLOAT32, progress=False, **overrides):
     """`folder` is a family's name or an absolute path."""
     model = models.build(checkpoint.read_config(FIXTURES / folder, overrides), precision)
-    checkpoint.load(model, FIXTURES / folder, make_mesh(), progress=False)
+    found = checkpoint.match(model, checkpoint.survey(FIXTURES / folder, model.config), declared(raw_config(folder)))
+    checkpoint.fill(model, found, make_mesh(), progress=progress)
     return model
 
 
@@ -47,9 +49,9 @@ def relative_error(actual, wanted):
     return (np.abs(np.asarray(actual, np.float64) - wanted).max(-1) / np.abs(wanted).max(-1)).max()
 
 
-def one_rank(declared, pages=5, slots=3):
+def one_rank(caches, pages=5, slots=3):
     """Caches as a step sees them, without the rank axis."""
-    return jax.tree.map(lambda part: part[0], cache.allocate(declared, make_mesh(), pages=pages, slots=slots))
+    return jax.tree.map(lambda part: part[0], cache.allocate(caches, make_mesh(), pages=pages, slots=slots))
 
 
 def make_batch(tokens, start=0, *, size=None, pages=(3, 1), slot=2, decode=False):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from reference_models import BFLOAT16, FIXTURES, FLOAT32, load_model, raw_config, weights_of
+from reference_models import BFLOAT16, FIXTURES, FLOAT32, load_model, weights_of
 from safetensors.numpy import load_file, save_file
 
 from checkpoints_convert import shards, weights
@@ -233,10 +233,9 @@ def test_the_host_holds_only_a_few_pieces(tmp_path, monkeypatch):
 
 
 def test_progress_bar(capsys):
-    model = models.build(parse_config(raw_config("v3")), FLOAT32)
-    checkpoint.load(model, FIXTURES / "v3", make_mesh(), progress=False)
+    load_model("v3")
     assert capsys.readouterr().err == ""
-    checkpoint.load(model, FIXTURES / "v3", make_mesh())
+    load_model("v3", progress=True)
     assert "Loading weights: 100%" in capsys.readouterr().err
 
 

@@ -1,6 +1,7 @@
 """The converter: what it writes, what it refuses, and that nothing is lost."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -16,7 +17,7 @@ import pytest
 import raw_checkpoints as raw
 from reference_models import BFLOAT16, FIXTURES, QUANTISED, load_model, raw_config, weights_of
 
-from checkpoints_convert import convert, converted
+from checkpoints_convert import conversion, convert, converted
 from checkpoints_convert.__main__ import main
 from checkpoints_convert.destination import Destination
 from dsa_jax import LLM
@@ -122,6 +123,7 @@ BAD = {
     "norm": ("v32-fp8", {"model.layers.1.self_attn.indexer.k_norm.bias": None}, "k_norm.bias is missing"),
     "head": ("v4-fp4", {"head.weight": None}, "tensor head.weight is missing"),
     "router": ("v4-fp4", {"layers.1.ffn.gate.bias": None}, "layers.1.ffn.gate.bias is missing"),
+    "hash table": ("v4-fp4", {"layers.0.ffn.gate.tid2eid": None}, "tensor layers.0.ffn.gate.tid2eid "),
     "expert": ("v4-fp4", {f"{EXPERT}.1.w2.weight": None}, f"{EXPERT}.1.w2.weight is missing"),
     "last scale": ("v4-fp4", {f"{EXPERT}.3.w2.scale": None}, f"{EXPERT}.3.w2.scale is missing"),
     "last expert": (
@@ -219,6 +221,8 @@ def test_only_a_converted_checkpoint_is_replaced_and_only_by_force(old, tmp_path
     assert "exists already; use --force" in failure(source, old)
     assert "is not a converted checkpoint" in failure(source, other, "--force")
     assert "is not a folder" in failure(source, other / "config.json", "--force")
+    assert "is not a converted checkpoint" in failure(source, tmp_path / "absent" / ".." / "other")
+    assert "has a backslash" in failure(source, tmp_path / "other\\out")
     for src, dst in (source, source), (source, source / "out"), (source, tmp_path / "link"), (inner, old), (old, old):
         assert "overlaps the source" in failure(src, dst, "--force")
     assert raw.files_of(tmp_path) == before
@@ -227,6 +231,42 @@ def test_only_a_converted_checkpoint_is_replaced_and_only_by_force(old, tmp_path
     convert(source, old, layers=1, force=True)
     raw.assert_same_bits(restored(old), first_layer("v32-fp8"))
     assert {path.name for path in old.iterdir()} == {"config.json", "dsa_jax.json", "weights", "inner"}
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_force_leaves_other_files_in_the_encoding_folder(old, tmp_path, linked):
+    source, mine = raw.write(tmp_path / "source", "v32-fp8"), tmp_path / "mine" if linked else old / "encoding"
+    for file in source / "encoding" / "new.py", mine / "old.py", mine / "notes.txt":
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(file.name)
+    if linked:
+        (old / "encoding").symlink_to(mine)
+    convert(source, old, layers=1, force=True)
+    assert raw.files_of(mine).keys() == {"notes.txt", "old.py" if linked else "new.py"}
+    assert (old / "encoding" / "new.py").read_text() == "new.py"
+
+
+@pytest.mark.parametrize("step", ["contents_of", "_write"])
+def test_files_that_appear_during_a_run_are_not_overwritten(tmp_path, monkeypatch, step):
+    original, mine = getattr(conversion, step), tmp_path / "README.md"
+    with monkeypatch.context() as patch:
+        patch.setattr(conversion, step, lambda *arguments: mine.write_text("mine") and original(*arguments))
+        assert "holds README.md" in failure(V32, tmp_path, "--layers", 1)
+    assert "holds README.md" in failure(V32, tmp_path, "--layers", 1, "--force")
+    assert mine.read_text() == "mine"
+    mine.unlink()
+    raw.assert_same_bits(restored(convert(V32, tmp_path, layers=1)), first_layer("v32-fp8"))
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_small_files_that_were_never_fetched(tmp_path, name):
+    file = raw.write(tmp_path / "source", "v32-fp8") / name
+    file.symlink_to("../blobs/gone")
+    with pytest.raises(ValueError, match=f"{name} cannot be read"):
+        LLM(file.parent)
+    file.unlink()
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{name} is a Git LFS pointer" in failure(file.parent, tmp_path / "out")
 
 
 def test_space_is_checked_first(old, tmp_path, monkeypatch):
@@ -285,9 +325,12 @@ def test_a_forced_run_that_stops_leaves_the_old_checkpoint_or_a_whole_new_one(ol
 def test_a_source_that_changed_is_not_resumed(tmp_path, monkeypatch):
     source, out = raw.write(tmp_path / "source", "v32-fp8"), tmp_path / "out"
     with monkeypatch.context() as patch:
-        patch.setattr(Destination, "publish", lambda _: None)
+        patch.setattr(Destination, "publish", lambda *_: None)
         convert(source, out, layers=1)
-    raw.write(source, "v32-fp8", changed := {"model.norm.weight": np.ones(160, "f4")})
+    twin = raw.write(tmp_path / "twin", "v32-fp8", changed := {"model.norm.weight": np.ones(160, "f4")})
+    os.utime(twin / "model.safetensors", ns=(0, (source / "model.safetensors").stat().st_mtime_ns))
+    assert "discard it with --force" in failure(twin, out, "--layers", 1)
+    raw.write(source, "v32-fp8", changed)
     assert "discard it with --force" in failure(source, out, "--layers", 1)
     raw.assert_same_bits(restored(convert(source, out, layers=1, force=True)), first_layer("v32-fp8") | changed)
 

@@ -67,6 +67,9 @@ def test_a_converted_checkpoint_on_the_hub(hub):
 def test_no_shard_is_fetched_for_a_conversion_that_cannot_work(hub, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="layers=4 is not valid; use an integer from 1 to the model's 3"):
         convert("owner/model", tmp_path / "out", layers=4)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="hides the hub's owner/model"):  # It could not be resumed.
+        convert("owner/model", "owner/model")
     # Room for the shards or for the result, but not for both.
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2_000_000))
     with pytest.raises(ValueError, match="out needs 0.003.* GB of space"):
