@@ -45,7 +45,14 @@ has_nvidia_card() {
 ensure_venv() {
     local extra missing="" extras="" stamps="$venv/.installed"
     if has_nvidia_card; then set -- "$@" cuda; fi
-    is_new_enough "$python" || make_venv
+    if ! is_new_enough "$python"; then
+        # One that runs is not half made: it is somebody's own, and may hold their work.
+        if "$python" -c "" 2>/dev/null; then
+            echo "error: $venv has a Python older than 3.12. Move or delete it, and run this again." >&2
+            exit 1
+        fi
+        make_venv
+    fi
     # A stamp is a copy of the pyproject.toml that an extra was installed from, written only once that has worked.
     for extra in base "$@"; do
         cmp -s "$root/pyproject.toml" "$stamps/$extra" || missing=yes
