@@ -6,8 +6,21 @@ from pathlib import Path
 
 import pytest
 
+# Before libtpu loads, here or in a subprocess: it would otherwise ask a cloud metadata service where it is.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the wide matrices of cases")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: more cases of something that the default run already covers")
     # Workers and subprocesses inherit it, so a run shares its programs and leaves the user's cache alone.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dsa-jax-tests-")
