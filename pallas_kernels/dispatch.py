@@ -59,10 +59,14 @@ def choose(op: str, backend: Backend, shape_obstacle: str | None) -> Backend:
     if backend == "auto":
         obstacle = device_obstacle() or shape_obstacle
         choice = Choice(op, "xla", obstacle) if obstacle else Choice(op, "gpu", "Hopper GPU and a supported shape")
+    note(choice)
+    return choice.backend
+
+
+def note(choice: Choice) -> None:
     choices = _recording.get()
     if choices is not None and choice not in choices:
         choices.append(choice)
-    return choice.backend
 
 
 def uninterpretable(interpret: bool) -> str | None:

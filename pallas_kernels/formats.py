@@ -65,6 +65,14 @@ class Quantised:
     def __getitem__(self, index: Array | int) -> "Quantised":
         return Quantised(self.values[index], self.scales[index])
 
+    def misfit(self) -> str | None:
+        """How the scales differ from the format's, if they do."""
+        *_, outputs, inputs = self.shape
+        fp8 = jnp.float32, (-(-outputs // BLOCK), -(-inputs // BLOCK))
+        if (self.scales.dtype, self.scales.shape[-2:]) == ((jnp.uint8, (outputs, inputs // 32)) if self.fp4 else fp8):
+            return None
+        return f"scales of {self.scales.dtype}{list(self.scales.shape)} are not those of the format"
+
     def expand(self, dtype: DTypeLike) -> Array:
         if self.fp4:
             codes = jnp.stack([self.values & 15, self.values >> 4], axis=-1).reshape(self.shape)

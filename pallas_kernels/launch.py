@@ -1,11 +1,11 @@
 """How every GPU kernel here is launched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 MULTIPROCESSORS = 132  # An H100 SXM's or an H200's. Only speed depends on it.
@@ -18,18 +18,22 @@ def launch(
     blocks: int,
     warpgroups: int = 1,
     scratch_types: Any = (),
+    in_place: Sequence[Array] = (),
+    name: str | None = None,
     approx_math: bool = False,
     interpret: bool = False,
 ) -> Any:
     """Run `body(*operands, *outputs, *scratch)` on refs, over the axes "block" and "warpgroup".
 
-    The body places its own barriers, and may use `simt`.
+    The body places its own barriers, and may use `simt`. Profiles show its name, or `name`.
+    A kernel with no `out_type` has the arrays `in_place` as its outputs, and changes only what it writes.
     """
+    updated = [jax.new_ref(array) for array in in_place]
 
     @wraps(body)
     def in_32_bits(*refs: Any) -> None:
         with jax.enable_x64(False):
-            body(*refs)
+            body(*refs[: len(operands)], *updated, *refs[len(operands) :])
 
     kernel = plgpu.kernel(
         in_32_bits,
@@ -38,6 +42,7 @@ def launch(
         grid_names=("block",),
         num_threads=warpgroups,
         thread_name="warpgroup",
+        kernel_name=name,
         scratch_types=scratch_types,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -48,4 +53,5 @@ def launch(
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )
     # Without the barrier XLA passes a slice as a pointer into its array, and Mosaic refuses one that is not aligned.
-    return kernel(*lax.optimization_barrier(operands))
+    results = kernel(*lax.optimization_barrier(operands))
+    return tuple(map(jax.freeze, updated)) if updated else results

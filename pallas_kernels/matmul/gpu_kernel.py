@@ -32,13 +32,8 @@ def obstacle(x: Array | Rounded, weights: Quantised) -> str | None:
     multiple = BLOCK if weights.fp4 or len(weights.shape) > 3 else 32
     if not isinstance(x, Rounded):
         return "the rows are not rounded to FP8"
-    scales = (
-        (jnp.uint8, (outputs, inputs // 32))
-        if weights.fp4
-        else (jnp.float32, (-(-outputs // BLOCK), -(-inputs // BLOCK)))
-    )
-    if (weights.scales.dtype, weights.scales.shape[-2:]) != scales:
-        return f"scales of {weights.scales.dtype}{list(weights.scales.shape)} are not those of the format"
+    if problem := weights.misfit():
+        return problem
     if outputs % multiple or inputs % BLOCK or outputs < BLOCK:
         return f"matrices of {outputs} x {inputs} are not a multiple of {multiple} x {BLOCK}, from {BLOCK} x {BLOCK} up"
     return None

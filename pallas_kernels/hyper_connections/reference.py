@@ -1,0 +1,49 @@
+"""The definition of a hyper-connection's first half, which is also its XLA path."""
+
+from dataclasses import dataclass, field
+
+import jax
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.product import unrounded_product
+from pallas_kernels.rows.reference import inverse_rms
+
+type Streams = Float[Array, "tokens streams hidden"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mixer:
+    """Predicts logits from a token's streams, in float32. Each part of them has its own scale."""
+
+    weight: Float[Array, "logits streams*hidden"]
+    base: Float[Array, " logits"]
+    scales: Float[Array, " parts"]
+    norm_eps: float = field(metadata={"static": True})
+    eps: float = field(metadata={"static": True})
+
+    def logits(self, streams: Streams, sizes: tuple[int, ...]) -> list[Array]:
+        flat = streams.reshape(len(streams), -1)
+        parts = lax.split(unrounded_product(flat, self.weight) * inverse_rms(flat, self.norm_eps), sizes, axis=1)
+        bases = lax.split(self.base, sizes)
+        return [part * scale + base for part, scale, base in zip(parts, self.scales, bases, strict=True)]
+
+    def collapse(self, streams: Streams, logits: Float[Array, "tokens streams"]) -> Float[Array, "tokens hidden"]:
+        return ((jax.nn.sigmoid(logits) + self.eps)[..., None] * streams).sum(1).astype(streams.dtype)
+
+
+def sinkhorn(matrices: Float[Array, "tokens n n"], rounds: int, eps: float) -> Float[Array, "tokens n n"]:
+    """Divide columns by their sums plus `eps`; then, in each further round, rows and columns again."""
+
+    def normalise(matrices: Array, axis: int) -> Array:
+        return matrices / (matrices.sum(axis, keepdims=True) + eps)
+
+    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 2), 1), normalise(matrices, 1))
+
+
+def enter(streams: Streams, mixer: Mixer, rounds: int) -> tuple[Array, Array, Array]:
+    n = streams.shape[1]
+    pre, post, carry = mixer.logits(streams, (n, n, n * n))
+    carry = sinkhorn(jax.nn.softmax(carry.reshape(-1, n, n)) + mixer.eps, rounds, mixer.eps)
+    return mixer.collapse(streams, pre), 2 * jax.nn.sigmoid(post), carry

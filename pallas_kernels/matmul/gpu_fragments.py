@@ -1,0 +1,72 @@
+"""Operands of the warp-level `mma`, made in registers from values as they are stored.
+
+A thread's share of either operand is a list of pairs of bfloat16 values, which hold FP4 and FP8 values exactly. The
+order of the inputs is free, as long as both operands have the same one.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import simt
+
+type Pairs = Sequence[Array]
+
+FP4_SHIFT = 63  # FP4 pairs are 2^63 too small, which leaves bfloat16 the range for scales from 2^-62 to 2^64.
+
+
+def _pairs(text: str, *args: Array, count: int) -> Pairs:
+    return simt.ptx(".reg .b32 t, u, v; " + text, *args, out=(jnp.int32,) * count, pure=True)
+
+
+def from_fp4(words: Sequence[Array], exponent: Array) -> Pairs:
+    """Pairs values i and i + 4 of each word. Their bits go to the low end of a bfloat16's exponent: times 2^-126."""
+    n = 4 * len(words)
+    text = f"mad.lo.s32 v, ${n + len(words)}, 0x800080, {0x800080 * (126 - FP4_SHIFT)}; "
+    for i in range(n):
+        word, shift = f"${n + i // 4}", 4 * (i % 2)
+        if i % 4 >= 2:
+            text, word = text + f"shr.u32 u, {word}, 8; " * (i % 4 == 2), "u"
+        # One product makes two copies of a code: one with its sign in place, and one with its magnitude.
+        text += f"and.b32 t, {word}, {0xF000F << shift}; mul.lo.s32 t, t, {0x1040 >> shift}; "
+        text += f"and.b32 t, t, 0x81C081C0; mul.rn.bf16x2 ${i}, t, v; "
+    return _pairs(text, *words, exponent, count=n)
+
+
+def from_fp8(words: Sequence[Array], like_fp4: bool = False) -> Pairs:
+    """Pairs neighbours, or as `from_fp4` does. The bits are first the value times 2^-120."""
+    n, text = 2 * len(words), "mov.b32 v, 0x7B807B80; "
+    for i in range(n):
+        low, high = (i % 4, i % 4 + 4) if like_fp4 else (2 * (i % 4), 2 * (i % 4) + 1)
+        extended = 0x8080 + 0x11 * low + 0x1100 * high  # Each byte, then its sign.
+        text += f"prmt.b32 t, ${n + i // 4 * 2}, ${n + i // 4 * 2 + 1}, {extended}; shl.b32 t, t, 4; "
+        text += f"and.b32 t, t, 0x87F087F0; mul.rn.bf16x2 ${i}, t, v; "
+    return _pairs(text, *words, count=n)
+
+
+def from_float32(words: Sequence[Array]) -> Pairs:
+    """The pairs of three terms, one term after another, that add up to the values exactly."""
+    n, text = len(words) // 2, ""
+    for i in range(n):
+        text += f"mov.b32 u, ${3 * n + 2 * i}; mov.b32 v, ${3 * n + 2 * i + 1}; "
+        for term in range(3):
+            text += f"prmt.b32 ${term * n + i}, u, v, 0x7632; "
+            text += "".join(f"and.b32 t, {x}, 0xFFFF0000; sub.rn.f32 {x}, {x}, t; " for x in "uv") * (term < 2)
+    return _pairs(text, *words, count=3 * n)
+
+
+def add_product(totals: Sequence[Array], even: Pairs, odd: Pairs, x: Pairs, scales: Sequence[Array]) -> Pairs:
+    """Add two outputs' products with two rows, as (even, first row), (even, second), (odd, first) and (odd, second).
+
+    Lane l gives outputs `l // 4` and row `l // 4`, and gets rows `2 * (l % 4)` and the next. `scales` are theirs.
+    """
+    n, sums = len(even), "{d0, d1, d2, d3}"
+    a, b, c = 8, 8 + n, 8 + 2 * n
+    text = ".reg .f32 d<4>; " + "".join(f"mov.b32 d{i}, {0 if scales else f'${4 + i}'}; " for i in range(4))
+    for i in range(0, n, 2):
+        left, right = f"{{${a + i}, ${b + i}, ${a + i + 1}, ${b + i + 1}}}", simt.registers(c + i % len(x), 2)
+        text += f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {left}, {right}, {sums}; "
+    for i in range(4):
+        text += f"fma.rn.f32 ${i}, d{i}, ${c + len(x) + i % 2}, ${4 + i}; " if scales else f"mov.b32 ${i}, d{i}; "
+    return simt.ptx(text, *totals, *even, *odd, *x, *scales, out=(jnp.float32,) * 4)

@@ -1,0 +1,101 @@
+"""Dense products with few rows. Several share a launch, since a small one alone would leave the card mostly idle."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.formats import Rounded
+from pallas_kernels.launch import MULTIPROCESSORS, launch
+from pallas_kernels.matmul import gpu_few
+from pallas_kernels.matmul.gpu_few import ROWS, Shape, Tile
+from pallas_kernels.matmul.product import Product
+from pallas_kernels.simt import Ref
+
+MOST_ROWS = 64
+WARPS = 8
+# Tiles of outputs and of rows in a warp, and teams of warps.
+_TILINGS = (4, 1, 1), (4, 2, 1), (2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 1), (2, 1, 1), (1, 4, 1), (1, 2, 1), (1, 1, 1)
+
+
+def suits(product: Product) -> bool:
+    """Whether this kernel is the faster. Each block reads all the rows, which tells once a matrix needs many blocks."""
+    (outputs, inputs), unrounded = product.weight.shape, product.groups > 1 or product.dtype == jnp.float32
+    if gpu_few.bits(product.weight) > 8 and outputs * inputs > 2**23:
+        return False  # cuBLAS reads a large plain matrix at full speed.
+    return product.x.shape[0] <= (MOST_ROWS if unrounded or outputs * inputs <= 2**23 else 2 * ROWS)
+
+
+def obstacle(product: Product) -> str | None:
+    outputs = product.weight.shape[0]
+    if product.groups > 1 and outputs % (64 * product.groups):
+        return f"groups of {outputs // product.groups} outputs are not a multiple of 64"
+    if not isinstance(product.x, Rounded) and (product.x.dtype != jnp.bfloat16 or gpu_few.bits(product.weight) == 4):
+        return f"the rows are {product.x.dtype}"
+    return gpu_few.obstacle(product.weight)
+
+
+def _blocks(product: Product, shape: Shape, splits: int) -> int:
+    return pl.cdiv(product.x.shape[0], shape.rows) * pl.cdiv(product.weight.shape[0], shape.outputs) * splits
+
+
+def choose_shape(product: Product, splits: int, share: float) -> Shape:
+    """The one that reads least on the busiest multiprocessor, given this product's `share` of them."""
+    rows, bits = product.x.shape[0], gpu_few.bits(product.weight)
+    steps = product.weight.shape[1] // gpu_few.step_inputs(product.weight) // splits
+    least = 2 if bits == 4 else 1  # Whole lines.
+    shapes = []
+    for outputs, row_tiles, teams in _TILINGS:
+        if row_tiles <= pl.next_power_of_2(pl.cdiv(rows, ROWS)):
+            # About 64 registers of weights in flight, unless the sums need them or warps would have no work.
+            most = min(4 // outputs if row_tiles <= 2 else 1, steps * teams // WARPS)
+            at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), least)
+            shapes.append(Shape(outputs, row_tiles, at_once, WARPS, teams))
+
+    def cost(shape: Shape) -> float:
+        block = shape.outputs * bits + min(rows, shape.rows) * (8 if isinstance(product.x, Rounded) else 16)
+        # Two blocks at once hide each other's waits.
+        return block * (max(_blocks(product, shape, splits) / (MULTIPROCESSORS * share), 1) + 0.5)
+
+    return min(shapes, key=cost)
+
+
+@partial(jax.jit, static_argnames="splits")
+def project(products: Sequence[Product], splits: int = 1) -> list[Array]:
+    """Each result is [splits, rows, outputs]: the sums over equal shares of the inputs."""
+    sizes = [p.weight.shape[0] * p.weight.shape[1] * gpu_few.bits(p.weight) for p in products]
+    shapes = [choose_shape(p, splits, size / sum(sizes)) for p, size in zip(products, sizes, strict=True)]
+    counts = [_blocks(p, shape, splits) for p, shape in zip(products, shapes, strict=True)]
+
+    def one(product: Product, shape: Shape, out: Ref, scratch: Ref, block: Array) -> None:
+        rows, (outputs, inputs) = product.x.shape[0], product.weight.shape
+        block, row_tile = lax.div(block, pl.cdiv(rows, shape.rows)), lax.rem(block, pl.cdiv(rows, shape.rows))
+        first, split = lax.div(block, splits) * shape.outputs, lax.rem(block, splits)
+        steps = inputs // gpu_few.step_inputs(product.weight) // splits
+
+        def place(i: Array) -> tuple[Array, Array, Array]:
+            row = row_tile * shape.rows + i
+            return jnp.minimum(row, rows - 1), row, row < rows
+
+        first_input = lax.div(first, outputs // product.groups) * inputs if product.groups > 1 else 0
+        Tile(
+            product.x, product.weight, out.at[split], scratch, shape, first, place, steps, split * steps, first_input
+        ).run()
+
+    def few_rows_matmul(products: Sequence[Product], *refs: Ref) -> None:
+        for i, (product, shape, out) in enumerate(zip(products, shapes, refs, strict=False)):
+            block = lax.axis_index("block") - sum(counts[:i])
+            pl.when((block >= 0) & (block < counts[i]))(partial(one, product, shape, out, refs[-1], block))
+
+    return launch(
+        few_rows_matmul,
+        list(products),
+        out_type=[jax.ShapeDtypeStruct((splits, p.x.shape[0], p.weight.shape[0]), p.dtype) for p in products],
+        blocks=sum(counts),
+        warpgroups=WARPS // 4,
+        scratch_types=[gpu_few.scratch(shapes)],
+        name="split_matmul" if splits > 1 else None,
+    )

@@ -1,0 +1,34 @@
+"""What `project` is asked for, and the products that XLA does well."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.arrays import contract
+from pallas_kernels.formats import Quantised, Rounded
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Product:
+    """`x @ weight.T` in `dtype`. With groups, each share of the outputs reads its own share of the columns of `x`."""
+
+    x: Float[Array, "rows groups*inputs"] | Rounded
+    weight: Float[Array, "outputs inputs"] | Quantised
+    dtype: DTypeLike = field(metadata={"static": True})
+    groups: int = field(default=1, metadata={"static": True})
+
+
+def unrounded_product(x: Array, weight: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    if weight.dtype == x.dtype or weight.dtype != jnp.float32:
+        return contract("ti,oi->to", x, weight, dtype)
+    # Three bfloat16 terms add up to a float32 weight exactly, and keep the product on the tensor cores.
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7))
+        weight = weight - terms[-1]
+    return contract("ti,noi->tno", x, jnp.stack(terms).astype(x.dtype)).sum(1).astype(dtype)

@@ -1,0 +1,33 @@
+"""A layer's dense products, of any stored type. On a GPU those with few rows share one launch."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.arrays import contract
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.formats import Quantised, Rounded, expand
+from pallas_kernels.fusion import fuses
+from pallas_kernels.matmul import gpu_project, matmul
+from pallas_kernels.matmul.product import Product, unrounded_product
+
+
+def project(products: Sequence[Product], backend: Backend = "auto") -> list[Array]:
+    few = [p for p in products if gpu_project.suits(p) and fuses("few_rows_matmul", backend, gpu_project.obstacle(p))]
+    found = dict(zip(map(id, few), gpu_project.project(few) if few else (), strict=True))
+    return [found[id(p)][0] if id(p) in found else _alone(p, backend) for p in products]
+
+
+def _alone(product: Product, backend: Backend) -> Array:
+    x, weight, groups = product.x, product.weight, product.groups
+    if groups > 1:
+        assert not isinstance(x, Rounded)
+        by_group = expand(weight, x.dtype).reshape(groups, -1, weight.shape[1])
+        return contract("tgi,goi->tgo", x.reshape(len(x), groups, -1), by_group, product.dtype).reshape(len(x), -1)
+    if not isinstance(weight, Quantised):
+        assert not isinstance(x, Rounded)
+        return unrounded_product(x, weight, product.dtype)
+    if isinstance(x, Rounded) or x.dtype == jnp.float32 == product.dtype:
+        return matmul(x, weight, backend=backend)
+    return matmul(x.astype(product.dtype), weight, backend="xla")  # The large kernels take only rounded rows.

@@ -1,0 +1,63 @@
+"""The work between matmuls, described first and done when its result is asked for, so that it can be one kernel."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+from jaxtyping import Array, Int
+
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.fusion import fuses
+from pallas_kernels.formats import Format, Rounded, Stored, put
+from pallas_kernels.rows import gpu
+from pallas_kernels.rows.reference import Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
+
+__all__ = ["Merge", "Norm", "Pool", "Rotate", "Rows", "SwiGlu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Vectors [tokens, dim] or [tokens, heads, dim]: `start`, after each of `steps`."""
+
+    start: Start
+    backend: Backend
+    steps: tuple[Step, ...] = ()
+
+    def then(self, *steps: Step) -> "Rows":
+        return Rows(self.start, self.backend, self.steps + steps)
+
+    @cached_property
+    def spec(self) -> jax.ShapeDtypeStruct:
+        spec = jax.eval_shape(lambda start: start(), self.start) if callable(self.start) else self.start
+        return jax.ShapeDtypeStruct(spec.shape, spec.dtype)
+
+    def array(self) -> Array:
+        # XLA turns an array in place, where the kernel would copy all its channels.
+        at_hand = not callable(self.start) and all(isinstance(step, Rotate) for step in self.steps)
+        return self._unfused() if at_hand or not self._fuses(None) else self._run(None)[0]
+
+    def rounded(self, power_of_two: bool) -> Rounded:
+        if self._fuses(target := gpu.Rounding(power_of_two)):
+            return Rounded(*self._run(target))
+        return Rounded.of(self._unfused(), power_of_two)
+
+    def encode(self, format: Format) -> Stored:
+        return self._run(format) if self._fuses(format) else format.encode(self._unfused())
+
+    def put(self, format: Format, stored: Stored, rows: Int[Array, " tokens"]) -> Stored:
+        """`formats.put` of the encoded vectors, where row 0 is the spare one."""
+        if self._fuses(format):
+            return gpu.run(self.start, self.steps, self.spec, format, (stored, rows))
+        return put(stored, rows, format.encode(self._unfused()))
+
+    def _fuses(self, target: gpu.Target) -> bool:
+        return fuses("rows", self.backend, gpu.obstacle(self.start, self.steps, self.spec, target))
+
+    def _run(self, target: gpu.Target) -> Stored:
+        return gpu.run(self.start, self.steps, self.spec, target)
+
+    def _unfused(self) -> Array:
+        x = self.start() if callable(self.start) else self.start
+        for step in self.steps:
+            x = step(x)
+        return x

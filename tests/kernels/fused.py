@@ -1,0 +1,34 @@
+"""The back ends of the fused ops, whose kernels need a GPU."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import f64, needs_hopper
+
+from pallas_kernels import dispatch
+
+
+@pytest.fixture(params=["xla", pytest.param("gpu", marks=needs_hopper)])
+def backend(request):
+    """Fails a test whose op quietly took XLA in place of its kernel."""
+    with dispatch.record() as choices:
+        yield request.param
+    assert request.param == "xla" or (choices and all(choice.backend == "gpu" for choice in choices))
+
+
+def normal(rng, *shape, dtype=jnp.bfloat16, std=1.0):
+    return jnp.asarray((std * rng.normal(size=shape)).astype(dtype))
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def rms_norm(x, weight, eps):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight
+
+
+def assert_close(found, expected, most=6e-3):
+    """Each vector on its own. bfloat16 rounds by about 2e-3 each time, and E4M3 by 3e-2."""
+    assert found.shape == expected.shape
+    assert (np.linalg.norm(f64(found) - expected, axis=-1) <= most * np.linalg.norm(expected, axis=-1)).all()

@@ -1,0 +1,101 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import f64
+from fused import assert_close, backend, normal, rms_norm, sigmoid  # noqa: F401
+
+from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain, Rounded
+from pallas_kernels.rows import Merge, Norm, Pool, Rotate, Rows, SwiGlu
+
+BF16 = jnp.dtype("bfloat16")
+
+
+def rotation(rng, tokens, first=False):
+    angles = rng.uniform(0, 7, (tokens, 32))
+
+    def exact(x):
+        turned, part = x.copy(), slice(0, 64) if first else slice(-64, None)
+        pairs = x[..., part].copy().view(np.complex128) * np.exp(1j * angles).reshape(tokens, *[1] * (x.ndim - 2), 32)
+        turned[..., part] = pairs.view(np.float64)
+        return turned
+
+    return Rotate(*(jnp.asarray(f(angles), jnp.float32) for f in (np.cos, np.sin)), True, first), exact
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 512), (1, 128), (2, 1024), (3, 4096)])
+@pytest.mark.parametrize("first", [False, True])
+def test_norm_then_rotate(backend, shape, first):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, *shape, std=3), normal(rng, shape[-1], dtype=np.float32)
+    rotate, exact = rotation(rng, shape[0], first)
+    found = Rows(x, backend).then(Norm(None if first else weight, 0.5), rotate).array()
+    assert_close(found, exact(rms_norm(f64(x), 1 if first else f64(weight), 0.5)))
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_rounding_is_that_of_the_format(backend, power_of_two):
+    x = normal(np.random.default_rng(1), 5, 384) * jnp.asarray([0, 1e-6, 1, 30, 1e4], BF16)[:, None]
+    found, expected = Rows(x, backend).rounded(power_of_two), Rounded.of(x, power_of_two)
+    np.testing.assert_allclose(found.scales, expected.scales, rtol=0 if power_of_two else 2e-7)
+    # A scale that differs in its last bit can tip a value that lies halfway.
+    assert (f64(found.values) != f64(expected.values)).mean() <= (0 if power_of_two else 0.01)
+
+
+def test_norm_then_rounding(backend):
+    rng = np.random.default_rng(2)
+    x, weight = normal(rng, 3, 1024), normal(rng, 1024, dtype=np.float32)
+    found = Rows(x, backend).then(Norm(weight, 1e-6)).rounded(True)
+    assert_close(found.expand(jnp.float32), rms_norm(f64(x), f64(weight), 1e-6), 4e-2)
+
+
+@pytest.mark.parametrize(("joined", "limit"), [(True, 10.0), (False, None)])
+def test_swiglu(backend, joined, limit):
+    both = normal(np.random.default_rng(3), 3, 512, std=20)
+    rows = Rows(SwiGlu(both, None, limit) if joined else SwiGlu(*jnp.split(both, 2, 1), limit), backend)
+    gate, up = np.split(f64(both), 2, 1)
+    if limit:
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    assert_close(rows.array(), gate * sigmoid(gate) * up)
+    assert_close(rows.rounded(True).expand(jnp.float32), gate * sigmoid(gate) * up, 5e-2)
+
+
+def test_merge_then_rotate(backend):
+    rng = np.random.default_rng(4)
+    parts, logs = normal(rng, 3, 2, 8, 512), normal(rng, 3, 2, 64, dtype=np.float32, std=2).at[1, 0].set(-jnp.inf)
+    shares, (rotate, exact) = np.exp(f64(logs))[..., :8, None], rotation(rng, 2)
+    expected = exact((f64(parts) * shares).sum(0) / shares.sum(0))
+    assert_close(Rows(Merge(parts, logs), backend).then(rotate).array(), expected)
+
+
+def test_index_queries(backend):
+    rng = np.random.default_rng(5)
+    q, (rotate, exact), format = normal(rng, 3, 5, 128), rotation(rng, 3), IndexKeys(128, True)
+    assert_close(format.decode(Rows(q, backend).then(rotate).encode(format)), exact(f64(q)), 4e-2)
+
+
+@pytest.mark.parametrize(
+    ("format", "spans", "lookback", "most"),
+    [
+        (Fp8Rows(512, 64, 64), 2, 8, 4e-2),
+        (Plain(512, BF16), 1, 128, 6e-3),
+        (IndexKeys(128, True), 2, 8, 4e-2),
+        (Fp8Rows(512, 64, 64), 0, 0, 4e-2),
+    ],
+)
+def test_put_changes_only_its_rows(backend, format, spans, lookback, most):
+    rng, dim = np.random.default_rng(6), format.dim
+    start = normal(rng, 4, dim)
+    expected = f64(start)
+    if spans:
+        source = normal(rng, 200, 2 * spans * dim, dtype=np.float32, std=2).at[0].set(jnp.nan)
+        indices = rng.integers(1, 200, (4, lookback), np.int32)
+        indices[0, : lookback // 2] = -1
+        start = Pool(source, jnp.asarray(indices), spans, BF16)
+        picked = f64(source).reshape(200, 2, spans, dim)[indices, :, np.arange(lookback) * spans // lookback]
+        weights = np.where(indices[..., None] >= 0, np.exp(picked[:, :, 1]), 0)
+        expected = (np.nan_to_num(picked[:, :, 0]) * weights).sum(1) / weights.sum(1)
+    weight, (rotate, exact), old = normal(rng, dim, dtype=np.float32), rotation(rng, 4), normal(rng, 9, dim)
+    rows = Rows(start, backend).then(Norm(weight, 1e-6), rotate)
+    found = f64(format.decode(rows.put(format, format.encode(old), jnp.asarray([7, 0, 2, 3]))))
+    assert_close(found[[7, 2, 3]], exact(rms_norm(expected, f64(weight), 1e-6))[[0, 2, 3]], most)
+    np.testing.assert_array_equal(found[[1, 4, 5, 6, 8]], f64(format.decode(format.encode(old)))[[1, 4, 5, 6, 8]])
