@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from dsa_jax.batch import PAGE_SIZE
-from dsa_jax.sharding import sharding
+from dsa_jax.sharding import sharding, size
 from pallas_kernels.formats import Format, Stored
 
 
@@ -88,7 +88,7 @@ def allocate(declared: Iterable[Cache], mesh: Mesh, *, pages: int, slots: int) -
         kind = cache.kind
         rows = pages * kind.rows_per_page if isinstance(kind, Paged) else slots * kind.size
         arrays[cache.name] = tuple(
-            jnp.zeros((mesh.shape["dp"], rows, *part.shape), part.dtype, device=sharding(mesh, ["rank"]))
+            jnp.zeros((size(mesh, "rank"), rows, *part.shape), part.dtype, device=sharding(mesh, ["rank"]))
             for part in kind.format.parts
         )
     return Caches(arrays, declared)

@@ -8,6 +8,8 @@ import pytest
 
 # Before libtpu loads, here or in a subprocess: it would otherwise ask a cloud metadata service where it is.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Before JAX starts: a real mesh, with real collectives.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,53 @@
+"""Whether a model divides by a mesh."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from dsa_jax.config import Config, MlaConfig, V4Config
+from dsa_jax.layers.params import Precision
+from dsa_jax.sharding import Parallel, divisors, either
+
+
+def check(config: Config, parallel: Parallel) -> None:
+    """Refuse a mesh that would cut a head, a group or an expert's place in two, and name the sizes that work."""
+    experts = config.moe.experts
+    if experts % parallel.ep:
+        works = [ep for ep in divisors(parallel.tp) if experts % ep == 0]
+        raise ValueError(
+            f"ep_size={parallel.ep} does not divide n_routed_experts={experts}; use ep_size={either(works)}"
+        )
+    if not (fault := _fault(config, parallel)):
+        return
+    ranks = parallel.size("peers")
+    sizes = [tp for tp in range(ranks, ranks * config.heads + 1, ranks) if not _fault(config, _resized(parallel, tp))]
+    advice = f"tp_size={either(sizes)}, with an ep_size that divides it" if sizes else "tp_size=1 and dp_size=1"
+    raise ValueError(f"tp_size={parallel.tp} {fault}; use {advice}")
+
+
+def _resized(parallel: Parallel, tp: int) -> Parallel:
+    return replace(parallel, tp=tp, ep=max(ep for ep in divisors(parallel.ep) if tp % ep == 0))
+
+
+def _fault(config: Config, parallel: Parallel) -> str | None:
+    cuts = [("num_attention_heads", config.heads, "heads")]
+    if isinstance(config, V4Config):
+        cuts.append(("o_groups", config.output_groups, "heads"))
+    if isinstance(config, MlaConfig) and any(config.dense_layers):
+        cuts.append(("intermediate_size", config.dense_width, "mlp"))
+    cuts += [
+        ("the shared experts' moe_intermediate_size", config.moe.shared_width, "mlp"),
+        ("moe_intermediate_size", config.moe.width, "expert_mlp"),
+        ("vocab_size", config.vocab_size, "vocab" if parallel.dp_lm_head else "replica_vocab"),
+    ]
+    for key, value, axis in cuts:
+        if value % parallel.size(axis):
+            return f"would cut {key}={value} into {parallel.size(axis)} parts, which does not divide it"
+    return None
+
+
+def exchange_bytes(config: Config, precision: Precision, parallel: Parallel, tokens: int) -> int:
+    """The most that a device holds in buffers for exchanges, in a step of `tokens` tokens a rank."""
+    if parallel.tp == 1:
+        return 0
+    return 4 * tokens * config.moe.active * config.hidden_size * jnp.dtype(precision.dtype).itemsize
