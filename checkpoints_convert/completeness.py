@@ -14,7 +14,7 @@ def check_complete(listing: Listing, model_type: str, layers: int) -> None:
     left = {name: entry.values for name, entry in listing.entries.items() if not names.is_past(name, layers)}
     full_rank = any(".self_attn.q_proj." in name for name in left)
     known = names.known_weights(model_type, layers)
-    namings = names.namings(model_type, known, left, full_rank)
+    namings = names.namings(model_type, known, left, full_rank, layers)
     one_by_one = any(map(is_stack, left))
 
     def spellings(weight: str) -> list[list[str]]:

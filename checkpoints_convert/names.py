@@ -27,23 +27,31 @@ class Naming:
     table: Table
     experts: str  # The module that holds a layer's routed experts.
     projections: tuple[str, str, str]  # An expert's gate, up and down.
+    mtp: str  # Where the MTP block is. `*` is the checkpoint's number of layers.
+    mtp_table: Table  # What the block has beside a layer.
 
     def whole(self, weight: str) -> str:
         """The one tensor that holds `weight`. Experts' matrices are then stacked."""
+        if weight in self.mtp_table:
+            return self.mtp + self.mtp_table[weight]
         pattern, layer = _split(weight)
         stacked = pattern in (GATE_UP, DOWN)
         name = f"{self.experts}.{pattern.split('.')[-2]}_proj" if stacked else self.table[pattern]
-        return name.replace("*", layer)
+        return self._in_layer(name, layer)
 
     def stacks(self, weight: str) -> list[str]:
         """The stacks that hold `weight` where experts are stored one by one. Empty for other weights."""
         pattern, layer = _split(weight)
         parts = {GATE_UP: self.projections[:2], DOWN: self.projections[2:]}.get(pattern, ())
-        return [f"{self.experts.replace('*', layer)}.{STACKED}.{part}.weight" for part in parts]
+        return [self._in_layer(f"{self.experts}.{STACKED}.{part}.weight", layer) for part in parts]
+
+    def _in_layer(self, name: str, layer: str | None) -> str:
+        return self.mtp + name.partition("*.")[2] if layer is None else name.replace("*", layer)
 
 
-def _split(weight: str) -> tuple[str, str]:
-    match = re.fullmatch(r"layers\.(\d+)\.(.+)", weight)
+def _split(weight: str) -> tuple[str, str | None]:
+    """A weight's key in a table, and its layer, which is None for the MTP block's."""
+    match = re.fullmatch(r"(?:layers\.(\d+)|draft\.layer)\.(.+)", weight)
     return (f"layers.*.{match[2]}", match[1]) if match else (weight, "")
 
 
@@ -64,7 +72,14 @@ _MLA_ATTENTION = (
     | _under("indexer.", "indexer.", _MLA_INDEXER)
 )
 _MLA_LAYER = _LAYER | _under("mlp.", "mlp.", _MLP) | _under("attention.", "self_attn.", _MLA_ATTENTION)
-MLA = Naming(_TOP | _under("layers.*.", "model.layers.*.", _MLA_LAYER), "model.layers.*.mlp.experts", _PROJECTIONS)
+_MTP_NORMS = _weights(embed_norm="enorm", hidden_norm="hnorm")
+MLA = Naming(
+    _TOP | _under("layers.*.", "model.layers.*.", _MLA_LAYER),
+    "model.layers.*.mlp.experts",
+    _PROJECTIONS,
+    "model.layers.*.",
+    _under("draft.", "", _MTP_NORMS | _weights(join="eh_proj", norm="shared_head.norm")),
+)
 MLA_FULL_RANK = replace(
     MLA, table=MLA.table | {"layers.*.attention.q_up.weight": "model.layers.*.self_attn.q_proj.weight"}
 )
@@ -87,6 +102,7 @@ _PUBLISHED_LAYER = (
     | _under("mlp.shared.", "ffn.shared_experts.", _weights(gate="w1", up="w3", down="w2"))
     | _under("mlp.router.", "ffn.gate.", {"score.weight": "weight", "bias": "bias", "table": "tid2eid"})
 )
+_V4_MTP = _MTP_NORMS | _weights(from_embed="e_proj", from_hidden="h_proj", norm="norm")
 V4_PUBLISHED = Naming(
     {"embed": "embed.weight"}
     | _weights(norm="norm", head="head")
@@ -94,6 +110,8 @@ V4_PUBLISHED = Naming(
     | _under("layers.*.", "layers.*.", _PUBLISHED_LAYER),
     "layers.*.ffn.experts",
     ("w1", "w3", "w2"),
+    "mtp.0.",
+    _under("draft.", "", _V4_MTP | _under("head_hc.", "hc_head_", _MIXER)),
 )
 
 # V4 as transformers names its modules.
@@ -114,7 +132,13 @@ _MODULE_LAYER = (
     | _under("mlp_hc.", "ffn_hc.", _MIXER)
     | _under("attention.", "self_attn.", _MODULE_ATTENTION)
 )
-V4_MODULES = Naming(_V4_TOP | _under("layers.*.", "model.layers.*.", _MODULE_LAYER), MLA.experts, _PROJECTIONS)
+V4_MODULES = Naming(
+    _V4_TOP | _under("layers.*.", "model.layers.*.", _MODULE_LAYER),
+    MLA.experts,
+    _PROJECTIONS,
+    "model.mtp.0.",
+    _under("draft.", "", _V4_MTP | _under("head_hc.", "hc_head.hc_", _MIXER)),
+)
 
 # `save_pretrained` turns only some module names back into published ones, and gets `kv_norm` wrong.
 _SAVED_LAYER = _PUBLISHED_LAYER | {"attention.kv_norm.weight": "attn.norm.weight"}
@@ -122,6 +146,8 @@ V4_SAVED = Naming(
     _V4_TOP | _weights(head="head") | _under("layers.*.", "model.layers.*.", _SAVED_LAYER),
     "model.layers.*.ffn.experts",
     V4_PUBLISHED.projections,
+    V4_MODULES.mtp,
+    V4_PUBLISHED.mtp_table,
 )
 
 
@@ -131,10 +157,12 @@ def known_weights(model_type: str, layers: int) -> list[str]:
     return list(dict.fromkeys(pattern.replace("*", str(layer)) for layer in range(layers) for pattern in patterns))
 
 
-def namings(model_type: str, weights: Collection[str], tensors: Collection[str], full_rank: bool) -> list[Naming]:
+def namings(
+    model_type: str, weights: Collection[str], tensors: Collection[str], full_rank: bool, stored_layers: int
+) -> list[Naming]:
     """Any of these is taken for any tensor. The commonest comes first, and spells the tensors that are missing."""
     if model_type != "deepseek_v4":
-        return [MLA_FULL_RANK if full_rank else MLA]
+        return [replace(MLA_FULL_RANK if full_rank else MLA, mtp=MLA.mtp.replace("*", str(stored_layers)))]
     every = V4_PUBLISHED, V4_MODULES, V4_SAVED
     return sorted(every, key=lambda naming: -sum(naming.whole(weight) in tensors for weight in weights))
 
@@ -145,7 +173,19 @@ def is_past(tensor: str, layers: int) -> bool:
     return int(match[1]) >= layers if match else tensor.startswith(("mtp.", "model.mtp."))
 
 
+def in_mtp(tensor: str, stored_layers: int) -> str | None:
+    """The name of `tensor` within the first MTP block, if it is there and no copy of the embedding or the head."""
+    match = re.fullmatch(rf"(?:model\.)?(?:mtp\.0|layers\.{stored_layers})\.(.+)", tensor)
+    return match[1] if match and not match[1].startswith(("emb", "head.", "shared_head.head.")) else None
+
+
+def drafter(tensors: Collection[str], stored_layers: int) -> str | None:
+    """Which kind of draft block `tensors` hold."""
+    modules = {(in_mtp(tensor, stored_layers) or "").partition(".")[0] for tensor in tensors}
+    return "dspark" if "main_proj" in modules else "mtp" if modules & {"eh_proj", "e_proj"} else None
+
+
 def is_indexer(tensor: str, layers: Collection[int]) -> bool:
-    """Whether `tensor` belongs to the indexer of one of the MLA `layers`."""
-    match = _LAYER_NUMBER.match(tensor) if ".self_attn.indexer." in tensor else None
+    """Whether `tensor` belongs to the indexer of one of `layers`."""
+    match = _LAYER_NUMBER.match(tensor) if ".indexer." in tensor else None
     return match is not None and int(match[1]) in layers

@@ -13,12 +13,17 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def locate(
-    model: str | os.PathLike, *, weights: bool = True, layers: int | None = None, copy_to: Path | None = None
+    model: str | os.PathLike,
+    *,
+    weights: bool = True,
+    layers: int | None = None,
+    mtp: int | None = None,
+    copy_to: Path | None = None,
 ) -> Path:
     """The local folder of `model`, a path or a hub id.
 
-    From the hub come the small files and, with `weights`, the shards that the first `layers` need. `copy_to` is a
-    folder that must have room for them too.
+    From the hub come the small files and, with `weights`, the shards that the first `layers` need, and those of the
+    MTP block that follows `mtp` layers. `copy_to` is a folder that must have room for them too.
     """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ValueError(f"model must be a folder or a hub id like deepseek-ai/DeepSeek-V3.2, not {model!r}")
@@ -30,7 +35,7 @@ def locate(
         raise ValueError(f"model folder {path} does not exist, and its name is not a hub id (owner/name)")
     folder = Path(_hub(model, allow_patterns=[*COMPANIONS, shards.INDEX, converted.MANIFEST]))
     _check(folder)
-    return _fetch_weights(model, folder, layers, copy_to) if weights else folder
+    return _fetch_weights(model, folder, layers, mtp, copy_to) if weights else folder
 
 
 def _check(path: Path) -> None:
@@ -47,7 +52,7 @@ def _check(path: Path) -> None:
             check_fetched(file)
 
 
-def _fetch_weights(repo: str, folder: Path, layers: int | None, copy_to: Path | None) -> Path:
+def _fetch_weights(repo: str, folder: Path, layers: int | None, mtp: int | None, copy_to: Path | None) -> Path:
     def fetch(**patterns: list[str]) -> Path:
         # A snapshot's folder is named after its commit, so every file comes from the same one.
         request = {"revision": folder.name, **patterns}
@@ -60,8 +65,11 @@ def _fetch_weights(repo: str, folder: Path, layers: int | None, copy_to: Path | 
 
     if (folder / converted.MANIFEST).exists():
         return fetch(allow_patterns=[f"{converted.WEIGHTS}/*"])
-    index = shards.read_index(folder)
-    needed = sorted({file for name, file in index.items() if layers is None or not names.is_past(name, layers)})
+
+    def wanted(name: str) -> bool:
+        return layers is None or not names.is_past(name, layers) or bool(mtp and names.in_mtp(name, mtp))
+
+    needed = sorted({file for name, file in shards.read_index(folder).items() if wanted(name)})
     if not all((folder / file).exists() for file in needed):
         fetch(allow_patterns=needed)
     if needed and all((folder / file).exists() for file in needed):

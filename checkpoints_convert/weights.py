@@ -53,10 +53,13 @@ def as_type(tensor: Tensor, rows: range, dtype: np.dtype) -> np.ndarray:
     return (block.view(ml_dtypes.float8_e8m0fnu) if tensor.dtype in E8M0 else block).astype(dtype, copy=False)
 
 
-def match(listing: Listing, specs: Mapping[str, Spec], matrices: Collection[str], model_type: str) -> dict[str, Weight]:
+def match(
+    listing: Listing, specs: Mapping[str, Spec], matrices: Collection[str], model_type: str, stored_layers: int
+) -> dict[str, Weight]:
     """Where each of `specs` is. Every tensor must fit exactly one, and only `matrices` may be quantised."""
     left = dict(listing.entries)
-    namings = names.namings(model_type, specs, left, full_rank="layers.0.attention.q_down.weight" not in specs)
+    full_rank = "layers.0.attention.q_down.weight" not in specs
+    namings = names.namings(model_type, specs, left, full_rank, stored_layers)
     one_by_one = any(map(is_stack, left))
 
     def take(spellings: list[str], shape: tuple[int, ...], weight: str) -> Entry:

@@ -30,6 +30,7 @@ class Ring:
 
     lookback: int
     format: Format
+    spans_pages: bool = True  # If not, it holds nothing of use at a page boundary, and snapshots leave it out.
 
     @property
     def size(self) -> int:

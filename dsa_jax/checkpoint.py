@@ -16,7 +16,7 @@ from checkpoints_convert.listing import Listing
 from checkpoints_convert.quantisation import Quantisation
 from checkpoints_convert.tensors import E8M0
 from dsa_jax import random_weights
-from dsa_jax.config import Config, MlaConfig
+from dsa_jax.config import Config
 from dsa_jax.config_fields import Fields
 from dsa_jax.config_parser import parse_config
 from dsa_jax.layers.linear import Float32Linear, Linear
@@ -41,18 +41,28 @@ def variables(model: Model) -> dict[str, nnx.Variable]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
-def survey(folder: Path, config: Config) -> Listing:
-    """The tensors in `folder` that `config` uses, from headers alone."""
-    shared = config.shared_indexers if isinstance(config, MlaConfig) else ()
-    idle = {layer for layer, is_shared in enumerate(shared) if is_shared}
-    return Listing(folder, lambda name: not (names.is_past(name, config.num_layers) or names.is_indexer(name, idle)))
+def survey(folder: Path, config: Config, draft: bool = False) -> Listing:
+    """The tensors in `folder` that `config` uses, from headers alone. `draft` adds the MTP block's."""
+    idle = {layer for layer, shared in enumerate(config.shared_indexers) if shared}
+
+    def wanted(name: str) -> bool:
+        if names.is_past(name, config.num_layers):
+            return draft and bool(names.in_mtp(name, config.stored_layers))
+        return not names.is_indexer(name, idle)
+
+    listing = Listing(folder, wanted)
+    if draft and (found := names.drafter(listing.entries, config.stored_layers)) != "mtp":
+        why = "has a DSpark drafter, which is not supported" if found else "has none"
+        raise ValueError(f"speculative_num_steps needs an MTP block, but {folder} {why}; use speculative_num_steps=0")
+    return listing
 
 
 def match(model: Model, listing: Listing, quantisation: Quantisation | None) -> dict[str, weights.Weight]:
     """Check every name, shape and type, and give the abstract `model`'s matrices the formats of their tensors."""
     matrices = _matrices(model)
     specs = {name: _spec(variable) for name, variable in variables(model).items()}
-    found = weights.match(listing, specs, {f"{name}.weight" for name in matrices}, model.config.model_type)
+    config, quantisable = model.config, {f"{name}.weight" for name in matrices}
+    found = weights.match(listing, specs, quantisable, config.model_type, config.stored_layers)
     for name, matrix in matrices.items():
         weight = found[f"{name}.weight"]
         if weight.storage and weight.scales:

@@ -1,6 +1,6 @@
 """A model's geometry, as frozen dataclasses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -57,6 +57,10 @@ class Config:
     eos_token_ids: tuple[int, ...]
     rope: RopeConfig
     moe: MoeConfig
+    shared_indexers: tuple[bool, ...]  # Layers that reuse the latest selection.
+    # These describe the checkpoint, not the model. `stored_layers` is the count before any override.
+    drafter: Literal["mtp", "dspark"] | None = field(default="mtp", compare=False)
+    stored_layers: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +75,6 @@ class MlaConfig(Config):
     dense_width: int
     dense_layers: tuple[bool, ...]
     indexer: IndexerConfig | None  # None attends to everything.
-    shared_indexers: tuple[bool, ...]  # Layers that reuse the latest selection.
 
 
 @dataclass(frozen=True, kw_only=True)

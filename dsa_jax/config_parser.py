@@ -7,14 +7,14 @@ from typing import Any
 
 from dsa_jax.config import Config, IndexerConfig, MlaConfig, MoeConfig, RopeConfig, V4Config
 from dsa_jax.config_fields import Fields
+from dsa_jax.config_index_cache import SCHEDULES, check_length, mla_shared, v4_shared
 from dsa_jax.config_rope import mla_rope, v4_ropes
 from dsa_jax.presets import DEFAULTS
 
 # An override removes the keys that would otherwise win over it.
-_SCHEDULE = ("indexer_types", "index_topk_pattern")
 SHADOWED_BY = {
-    "index_topk_freq": _SCHEDULE,
-    "index_skip_topk_offset": _SCHEDULE,
+    "index_topk_freq": SCHEDULES,
+    "index_skip_topk_offset": SCHEDULES,
     "index_topk_pattern": ("indexer_types",),
     "first_k_dense_replace": ("mlp_layer_types",),
     "num_hash_layers": ("mlp_layer_types",),
@@ -36,13 +36,26 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
     model_type = fields.choice("model_type", *DEFAULTS)
     fields.defaults = DEFAULTS[model_type]
     config = _v4(fields) if model_type == "deepseek_v4" else _mla(fields)
+    stored = raw.get("num_hidden_layers", fields.defaults["num_hidden_layers"])
+    stored = stored if type(stored) is int else config.num_layers
+    for key in SCHEDULES:
+        if overrides.get(key) not in (None, raw.get(key)) and key in fields.used:
+            check_length(fields, key, _indexed_layers(fields, config, stored))
 
     for key, value in overrides.items():
         if key not in fields.used and not (key in raw and value in (None, raw[key])):
             near = get_close_matches(key, fields.used, n=1, cutoff=0.8)
             why = f"did you mean {near[0]}?" if near else "it is not a key that is read, or another key wins over it"
             raise ValueError(f"hf_overrides: {key}={value!r} would have no effect on this {model_type} config; {why}")
-    return config
+    return replace(config, stored_layers=stored)
+
+
+def _indexed_layers(fields: Fields, config: Config, stored: int) -> list[int]:
+    """How many layers select in the model, and in the whole checkpoint."""
+    if not isinstance(config, V4Config):
+        return [config.num_layers, stored]
+    listed = fields.raw.get("layer_types") or fields.raw.get("compress_ratios")
+    return [config.ratios.count(4), _ratios(fields, min(stored, len(listed)) if listed else stored).count(4)]
 
 
 def _overlay(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,8 +76,8 @@ def _common(fields: Fields) -> dict[str, Any]:
     fields.choice("hidden_act", "silu", "swish")
     for key in "attention_bias", "mlp_bias", "tie_word_embeddings":
         fields.choice(key, False)
-    for key in "num_nextn_predict_layers", "num_mtp_layers":
-        fields.implied(key, 0)
+    blocks = [fields.integer(key, least=0) for key in ("num_nextn_predict_layers", "num_mtp_layers") if fields.has(key)]
+    dspark = any(key.startswith("dspark_") and fields.has(key) for key in fields.raw)
     if fields.get("quantization_config"):  # Both are read with the weights.
         fields.get("expert_dtype")
     return {
@@ -76,6 +89,7 @@ def _common(fields: Fields) -> dict[str, Any]:
         "eps": fields.number("rms_norm_eps"),
         "max_positions": fields.integer("max_position_embeddings"),
         "eos_token_ids": fields.token_ids("eos_token_id"),
+        "drafter": "dspark" if dspark else "mtp" if not blocks or blocks[0] else None,
     }
 
 
@@ -119,20 +133,6 @@ def _indexer(fields: Fields, rope: RopeConfig) -> IndexerConfig:
     return IndexerConfig(heads=fields.integer("index_n_heads"), dim=dim, top_k=fields.integer("index_topk"), rope=rope)
 
 
-def _shared_indexers(fields: Fields, layers: int) -> tuple[bool, ...]:
-    if not fields.flag("use_index_cache", True):
-        return (False,) * layers
-    if key := next(filter(fields.has, _SCHEDULE), None):
-        shared = fields.per_layer(key, layers, {"full": False, "shared": True, "F": False, "S": True})
-    else:
-        key = "index_skip_topk_offset"
-        freq, offset = fields.integer("index_topk_freq", 1), fields.integer(key, 2, least=0)
-        shared = tuple(max(layer - offset + 1, 0) % freq != 0 for layer in range(layers))
-    if shared[0]:
-        fields.refuse(key, "makes layer 0 shared, but no earlier layer has a selection for it")
-    return shared
-
-
 def _leading(fields: Fields, layers: int, count_key: str, kind: str, other: str) -> tuple[bool, ...]:
     """Which layers have an MLP of `kind`: those listed, or else the first few."""
     if fields.has("mlp_layer_types"):
@@ -167,7 +167,7 @@ def _mla(fields: Fields) -> MlaConfig:
         dense_width=fields.integer("intermediate_size"),
         dense_layers=_leading(fields, layers, "first_k_dense_replace", "dense", "sparse"),
         indexer=indexer,
-        shared_indexers=_shared_indexers(fields, layers) if sparse else (False,) * layers,
+        shared_indexers=mla_shared(fields, layers) if sparse else (False,) * layers,
     )
 
 
@@ -189,11 +189,9 @@ def _ratios(fields: Fields, layers: int) -> tuple[int, ...]:
 def _v4(fields: Fields) -> V4Config:
     common = _common(fields)
     layers, heads = common["num_layers"], common["heads"]
-    for key in "num_key_value_heads", "n_shared_experts", "n_group", "topk_group", "index_topk_freq":
+    for key in "num_key_value_heads", "n_shared_experts", "n_group", "topk_group":
         fields.choice(key, 1)
-    fields.choice("use_index_cache", False)
-    for key in filter(fields.has, _SCHEDULE):
-        fields.refuse(key, "is not supported: V4's layers cannot share indexers yet")
+    ratios = _ratios(fields, layers)
     head_dim, groups = fields.integer("head_dim"), fields.integer("o_groups")
     if heads * head_dim % groups:
         fields.refuse("o_groups", f"must divide num_attention_heads x head_dim = {heads} x {head_dim}")
@@ -205,7 +203,8 @@ def _v4(fields: Fields) -> V4Config:
         q_rank=fields.integer("q_lora_rank"),
         head_dim=head_dim,
         window=fields.integer("sliding_window"),
-        ratios=_ratios(fields, layers),
+        ratios=ratios,
+        shared_indexers=v4_shared(fields, ratios),
         compress_rope=compress_rope,
         indexer=_indexer(fields, compress_rope),
         output_groups=groups,

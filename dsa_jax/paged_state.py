@@ -86,6 +86,9 @@ class PagedState:
             sources.append(Source(rows, kind.format, selection, self._visible(kind), self._pages(kind)))
         return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
 
+    def ring_written(self, cache: Cache[Ring], old: Stored, new: Stored) -> None:
+        """For subclasses: the ring before this step, and the encoded rows of all the step's tokens."""
+
     def _once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """For what depends on the step alone, and so is the same in every layer."""
         if key not in self._memo:
@@ -104,6 +107,7 @@ class PagedState:
         new = ring.format.encode(rows)
         write, read = self._once(("ring", ring.lookback, ring.size), lambda: self._ring_rows(ring, len(old[0])))
         self.caches[cache] = put(old, write, new)
+        self.ring_written(cache, old, new)
         if self.batch.decode:
             return self.caches[cache], read
         # A chunk can be longer than the ring, so it reads the old ring joined with its own rows.

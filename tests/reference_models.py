@@ -11,7 +11,7 @@ from checkpoints_convert.quantisation import declared
 from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import Batch
 from dsa_jax.layers.params import Precision
-from dsa_jax.sharding import make_mesh
+from dsa_jax.sharding import ONE_DEVICE, make_mesh
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAMILIES = ["v3", "v32", "glm", "v4"]
@@ -31,11 +31,12 @@ def expected(family, variant="expected"):
     return arrays | {"selections": selections}
 
 
-def load_model(folder, precision=FLOAT32, progress=False, **overrides):
+def load_model(folder, precision=FLOAT32, progress=False, parallel=ONE_DEVICE, draft=False, **overrides):
     """`folder` is a family's name or an absolute path."""
-    model = models.build(checkpoint.read_config(FIXTURES / folder, overrides), precision)
-    found = checkpoint.match(model, checkpoint.survey(FIXTURES / folder, model.config), declared(raw_config(folder)))
-    checkpoint.fill(model, found, make_mesh(), progress=progress)
+    model = models.build(checkpoint.read_config(FIXTURES / folder, overrides), precision, parallel, draft)
+    listing = checkpoint.survey(FIXTURES / folder, model.config, draft)
+    found = checkpoint.match(model, listing, declared(raw_config(folder)))
+    checkpoint.fill(model, found, make_mesh(parallel), progress=progress)
     return model
 
 

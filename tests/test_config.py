@@ -121,12 +121,41 @@ def test_absent_keys_take_the_defaults_of_transformers():
         ({"index_topk_freq": 4}, [0, 1, 5, 9]),
         ({"index_topk_freq": 4, "use_index_cache": True, "index_skip_topk_offset": 3}, [0, 1, 2, 6]),
         ({"index_topk_pattern": "FSSFFSSSSF"}, [0, 3, 4, 9]),
-        ({"indexer_types": ["full", "shared"] * 6}, [0, 2, 4, 6, 8]),
+        ({"indexer_types": ["full", "shared"] * 5}, [0, 2, 4, 6, 8]),
         ({"use_index_cache": False}, list(range(10))),
     ],
 )
 def test_shared_indexers(raw, overrides, full):
     assert full_layers(parse_config(raw, overrides | {"num_hidden_layers": 10})) == full
+
+
+@pytest.mark.parametrize(
+    ("overrides", "full"),
+    [
+        ({}, [2, 4, 6, 8, 10, 12, 14]),
+        ({"index_topk_freq": 4}, [2, 4, 12]),
+        ({"index_topk_freq": 2, "index_skip_topk_offset": 1}, [2, 6, 10, 14]),
+        ({"index_topk_pattern": "FSSFSSS"}, [2, 8]),
+        ({"index_topk_pattern": "FSS" * 7}, [2, 8, 14]),
+        ({"indexer_types": ["full"] + ["shared"] * 6}, [2]),
+    ],
+)
+def test_v4_counts_only_c4_layers_when_it_shares_indexers(overrides, full):
+    config = parse_config(V4, overrides | {"use_index_cache": True, "num_hidden_layers": 16})
+    assert [layer for layer in full_layers(config) if config.ratios[layer] == 4] == full
+    assert not any(shared for shared, ratio in zip(config.shared_indexers, config.ratios, strict=True) if ratio != 4)
+
+
+@pytest.mark.parametrize(("raw", "cut", "whole"), [(V32, 10, 61), (GLM52, 10, 78), (V4, 4, 21)])
+@pytest.mark.parametrize("key", ["index_topk_pattern", "indexer_types"])
+def test_a_pattern_fits_the_model_or_the_whole_checkpoint(raw, cut, whole, key):
+    def parse(length):
+        return parse_config(raw, {"use_index_cache": True, "num_hidden_layers": 10, key: ["F"] + ["S"] * (length - 1)})
+
+    assert parse(cut) == parse(whole)
+    for length in cut - 1, cut + 1, whole + 1:
+        with pytest.raises(ValueError, match=f"{key}=.* has {length} entries; it needs {cut},"):
+            parse(length)
 
 
 def test_indexer_types_win_within_a_file():
@@ -209,7 +238,8 @@ def test_idle_overrides_are_refused(family, overrides, message):
         (V4, "qk_rope_head_dim", 1024),
         (V4, "index_topk_freq", 4),
         (V4, "index_topk_pattern", "FS"),
-        (V4, "use_index_cache", True),
+        (V4 | {"use_index_cache": True}, "index_topk_pattern", "FS"),
+        (V4 | {"use_index_cache": True}, "index_topk_pattern", "S" + "F" * 20),
     ],
 )
 def test_unsupported_values_are_refused_by_name(raw, key, value):

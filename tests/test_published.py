@@ -25,6 +25,11 @@ def formats(model):
     return {name: (spec.shape, spec.dtype) for name, spec in specs.items()}
 
 
+def used(found):
+    parts = [part for weight in found.values() for part in weight.parts]
+    return sorted(tensor.name for part in parts for tensor in (part.members if isinstance(part, Stack) else [part]))
+
+
 # The totals are those of public listings of the checkpoints. GLM-5.1 has GLM-5's config.
 @pytest.mark.parametrize(
     ("preset", "sizes", "count", "size"),
@@ -56,14 +61,17 @@ def test_listing(monkeypatch, preset, sizes, count, size):
     # The model takes each tensor but the MTP block's, once.
     model = models.build(config, BFLOAT16)
     found = checkpoint.match(model, checkpoint.survey(FOLDER, config), quantisation)
-    parts = [part for weight in found.values() for part in weight.parts]
-    used = [tensor.name for part in parts for tensor in (part.members if isinstance(part, Stack) else [part])]
     mtp = re.compile(rf"mtp\.|model\.layers\.{config.num_layers}\.")
-    assert sorted(used) == sorted(name for name in listed if not mtp.match(name))
+    assert used(found) == sorted(name for name in listed if not mtp.match(name))
     assert formats(model) == {name: (weight.shape, weight.dtype) for name, weight in found.items()}
 
+    # With the block, all but its copies of the embedding and the head.
+    model = models.build(config, BFLOAT16, draft=True)
+    found = checkpoint.match(model, checkpoint.survey(FOLDER, config, draft=True), quantisation)
+    assert used(found) == sorted(name for name in listed if not re.search(r"\d\.(embed_tokens|shared_head.head)", name))
+
     # Dummy weights have the same formats.
-    dummy = models.build(config, BFLOAT16)
+    dummy = models.build(config, BFLOAT16, draft=True)
     if quantisation:
         checkpoint.quantise_as_published(dummy, quantisation)
     assert formats(dummy) == formats(model)

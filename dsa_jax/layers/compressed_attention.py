@@ -34,7 +34,9 @@ class CompressedAttention(nnx.Module):
         self.window = Cache(f"{name}.window", Ring(config.window, rows))
         if self.ratio:
             self.compressor = Compressor(f"{name}.compressor", config, Paged(self.ratio, rows), precision)
-        if self.ratio == 4:
+        if config.shared_indexers[layer]:
+            self.lender = max(earlier for earlier in range(layer) if config.ratios[earlier] == 4)
+        elif self.ratio == 4:
             self.indexer = C4Indexer(f"{name}.indexer", config, precision)
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
@@ -46,7 +48,9 @@ class CompressedAttention(nnx.Module):
 
         if self.ratio:
             self.compressor(x, state)
-        if self.ratio == 4:
+        if config.shared_indexers[self.layer]:
+            state.selections[self.layer] = state.selections[self.lender]
+        elif self.ratio == 4:
             state.selections[self.layer] = self.indexer(x, q_latent, state)
         mixed = state.attend(
             q,

@@ -26,7 +26,8 @@ class Compressor(nnx.Module):
         self.norm = RmsNorm(dim, config.eps)
         self.rope = config.compress_rope
         self.entries = Cache(f"{name}.entries", entries)
-        self.pending = Cache(f"{name}.pending", Ring(spans * ratio, Plain(2 * spans * dim, jnp.dtype("float32"))))
+        rows = Plain(2 * spans * dim, jnp.dtype("float32"))
+        self.pending = Cache(f"{name}.pending", Ring(spans * ratio, rows, spans_pages=self.overlap))
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> None:
         """Store an entry for every group that this step completes."""

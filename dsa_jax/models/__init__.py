@@ -14,7 +14,10 @@ __all__ = ["Model", "build", "exchange_bytes"]
 def build(config: Config, precision: Precision, parallel: Parallel = ONE_DEVICE, draft: bool = False) -> Model:
     """`draft` adds the checkpoint's MTP block."""
     check(config, parallel)
+    if draft and config.drafter != "mtp":
+        why = "has a DSpark drafter, which is not supported" if config.drafter else "has num_nextn_predict_layers=0"
+        raise ValueError(f"speculative_num_steps needs an MTP block, but the config {why}; use speculative_num_steps=0")
     if isinstance(config, V4Config):
-        return DeepseekV4(config, precision)
+        return DeepseekV4(config, precision, parallel, draft)
     assert isinstance(config, MlaConfig)
-    return DeepseekV3(config, precision)
+    return DeepseekV3(config, precision, parallel, draft)

@@ -10,12 +10,13 @@ from dsa_jax.config import Config
 from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
+from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
 
 
 class Model(nnx.Module):
-    def __init__(self, config: Config, precision: Precision) -> None:
-        self.config, self.precision = config, precision
+    def __init__(self, config: Config, precision: Precision, parallel: Parallel) -> None:
+        self.config, self.precision, self.parallel = config, precision, parallel
         self.embed = param((config.vocab_size, config.hidden_size), precision.dtype, ["vocab"], std=1.0)
         self.norm = RmsNorm(config.hidden_size, config.eps)
         self.head = Float32Linear(config.hidden_size, config.vocab_size, precision.dtype, ["vocab"])
@@ -26,6 +27,19 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Float[Array, "tokens ... hidden"]) -> Float[Array, "tokens vocab"]:
         return self.head(self.norm(hidden))
+
+    @abstractmethod
+    def speculate(
+        self, hidden: Float[Array, "tokens ... hidden"], state: State, *, drafted: bool = False
+    ) -> Float[Array, "tokens ... hidden"]:
+        """One step of the MTP block, from the trunk's `hidden` or, if `drafted`, from the step before.
+
+        `state.tokens` are the tokens that follow those of `hidden`. The result predicts the ones after them.
+        """
+
+    @abstractmethod
+    def draft_logits(self, hidden: Float[Array, "tokens ... hidden"]) -> Float[Array, "tokens vocab"]:
+        """The logits of what `speculate` returned."""
 
     def caches(self) -> list[Cache]:
         """Every cache that a layer declares."""

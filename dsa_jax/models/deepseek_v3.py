@@ -1,14 +1,19 @@
 """DeepSeek-V3.1, V3.2 and GLM-5, which differ only in their configs."""
 
+from dataclasses import replace
+
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from dsa_jax.config import MlaConfig
+from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.mla import Mla
 from dsa_jax.layers.moe import Mlp, Moe
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision
 from dsa_jax.models.base import Model
+from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
 
 
@@ -25,13 +30,43 @@ class Layer(nnx.Module):
         return x + self.mlp(self.mlp_norm(x), state)
 
 
-class DeepseekV3(Model):
+class Draft(nnx.Module):
+    """The MTP block: one more layer, with experts and an indexer of its own."""
+
     def __init__(self, config: MlaConfig, precision: Precision) -> None:
-        super().__init__(config, precision)
+        hidden = config.hidden_size
+        self.embed_norm = RmsNorm(hidden, config.eps)
+        self.hidden_norm = RmsNorm(hidden, config.eps)
+        self.join = Float32Linear(2 * hidden, hidden, precision.dtype)
+        longer = replace(
+            config, dense_layers=(*config.dense_layers, False), shared_indexers=(*config.shared_indexers, False)
+        )
+        self.layer = Layer(longer, config.num_layers, precision)
+        self.norm = RmsNorm(hidden, config.eps)
+
+    def __call__(self, embedded: Array, hidden: Array, state: State) -> Float[Array, "tokens hidden"]:
+        joined = self.join(jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], axis=-1))
+        return self.norm(self.layer(joined.astype(hidden.dtype), state))
+
+
+class DeepseekV3(Model):
+    def __init__(self, config: MlaConfig, precision: Precision, parallel: Parallel, draft: bool) -> None:
+        super().__init__(config, precision, parallel)
         self.layers = nnx.List([Layer(config, layer, precision) for layer in range(config.num_layers)])
+        if draft:
+            self.draft = Draft(config, precision)
 
     def __call__(self, state: State) -> Float[Array, "tokens hidden"]:
         x = self.embed[...][state.tokens]
         for layer in self.layers:
             x = layer(x, state)
         return x
+
+    def speculate(self, hidden: Array, state: State, *, drafted: bool = False) -> Float[Array, "tokens hidden"]:
+        # As in SGLang, the block is given what the head would be, after either final norm.
+        hidden = self.draft(self.embed[...][state.tokens], hidden if drafted else self.norm(hidden), state)
+        state.selections.pop(self.config.num_layers, None)
+        return hidden
+
+    def draft_logits(self, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+        return self.head(hidden)

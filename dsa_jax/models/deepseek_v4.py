@@ -1,5 +1,7 @@
 """DeepSeek-V4."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -7,10 +9,12 @@ from jaxtyping import Array, Float
 from dsa_jax.config import V4Config
 from dsa_jax.layers.compressed_attention import CompressedAttention
 from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Streams
+from dsa_jax.layers.linear import Linear
 from dsa_jax.layers.moe import Moe
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision
 from dsa_jax.models.base import Model
+from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
 
 
@@ -28,12 +32,39 @@ class Layer(nnx.Module):
         return self.mlp_hc(streams, lambda x: self.mlp(self.mlp_norm(x), state), state.backend)
 
 
-class DeepseekV4(Model):
+class Draft(nnx.Module):
+    """The MTP block: one more layer, window-only and routed by score."""
+
     def __init__(self, config: V4Config, precision: Precision) -> None:
-        super().__init__(config, precision)
+        hidden = config.hidden_size
+        self.embed_norm = RmsNorm(hidden, config.eps)
+        self.hidden_norm = RmsNorm(hidden, config.eps)
+        self.from_embed = Linear(hidden, hidden, precision.dtype)
+        self.from_hidden = Linear(hidden, hidden, precision.dtype)
+        longer = replace(
+            config,
+            ratios=(*config.ratios, 0),
+            hash_layers=(*config.hash_layers, False),
+            shared_indexers=(*config.shared_indexers, False),
+        )
+        self.layer = Layer(longer, config.num_layers, precision)
+        self.head_hc = HyperHead(config)
+        self.norm = RmsNorm(hidden, config.eps)
+
+    def __call__(self, embedded: Float[Array, "tokens hidden"], streams: Streams, state: State) -> Streams:
+        rows = self.hidden_norm(streams).reshape(-1, streams.shape[-1])
+        streams = self.from_hidden(rows, state.backend).reshape(streams.shape)
+        return self.layer(streams + self.from_embed(self.embed_norm(embedded), state.backend)[:, None], state)
+
+
+class DeepseekV4(Model):
+    def __init__(self, config: V4Config, precision: Precision, parallel: Parallel, draft: bool) -> None:
+        super().__init__(config, precision, parallel)
         self.streams = config.streams
         self.layers = nnx.List([Layer(config, layer, precision) for layer in range(config.num_layers)])
         self.head_hc = HyperHead(config)
+        if draft:
+            self.draft = Draft(config, precision)
 
     def __call__(self, state: State) -> Streams:
         streams = jnp.repeat(self.embed[...][state.tokens][:, None], self.streams, axis=1)
@@ -43,3 +74,9 @@ class DeepseekV4(Model):
 
     def logits(self, hidden: Streams) -> Float[Array, "tokens vocab"]:
         return super().logits(self.head_hc(hidden))
+
+    def speculate(self, hidden: Streams, state: State, *, drafted: bool = False) -> Streams:
+        return self.draft(self.embed[...][state.tokens], hidden, state)
+
+    def draft_logits(self, hidden: Streams) -> Float[Array, "tokens vocab"]:
+        return self.head(self.draft.norm(self.draft.head_hc(hidden)))
