@@ -9,8 +9,9 @@ from contextlib import closing, suppress
 import uvicorn
 from jax.errors import JaxRuntimeError
 
+from dsa_jax.engine.blueprint import DEMO
 from dsa_jax.engine.checks import check_integer
-from dsa_jax.engine.engine import DEMO, Engine
+from dsa_jax.engine.engine import Engine
 from dsa_jax.server.app import create_app
 from dsa_jax.server.flags import parse_flags
 

@@ -8,9 +8,9 @@ from queue import SimpleQueue
 from typing import Any, Protocol
 
 from dsa_jax.engine.packing import Sample
+from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.runner import Runner, Step
-from dsa_jax.engine.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ class Listener(Protocol):
 
 
 class Driver:
-    """Only its thread touches the scheduler and the runner, so an interrupted caller cannot leave them half-way."""
+    """Only its thread touches the schedulers and the runner, so an interrupted caller cannot leave them half-way."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
+    def __init__(self, ranks: Ranks, runner: Runner) -> None:
+        self.ranks, self.runner = ranks, runner
         self.failure: str | None = None
         self._open: dict[Request, Listener] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -68,7 +68,7 @@ class Driver:
                 if command is None:
                     return
                 command()
-            pieces = self.scheduler.schedule()
+            pieces = self.ranks.schedule()
             previous, launched = launched, self.runner.launch(pieces) if pieces else None
             if previous:
                 self._deliver(previous)
@@ -90,12 +90,12 @@ class Driver:
                 listener.fail(RuntimeError(self.failure))
             else:
                 self._open[request] = listener
-                self.scheduler.add(request)
+                self.ranks.add(request)
 
     def _remove(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if self._open.pop(request, None):
-                self.scheduler.remove(request)
+                self.ranks.remove(request)
 
     def _fail(self, reason: str) -> None:
         self.failure = reason

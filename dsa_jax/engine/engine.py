@@ -1,6 +1,5 @@
 """Starts a model, checks requests and hands them to the driver. `LLM` and the server are both thin layers on this."""
 
-import json
 import logging
 import os
 import secrets
@@ -8,25 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
-
-from checkpoints_convert.quantisation import declared
-from checkpoints_convert.source import locate
-from dsa_jax import checkpoint, models
-from dsa_jax.config_parser import parse_config
 from dsa_jax.engine import memory
+from dsa_jax.engine.blueprint import Blueprint
+from dsa_jax.engine.catalogue import Catalogue
 from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.compiler import keep_programs_on_disk
+from dsa_jax.engine.device import Device
 from dsa_jax.engine.driver import Driver, Listener
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.outputs import Emit, Generation, Probing, is_constrained
 from dsa_jax.engine.prompts import to_ids
+from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Constraint, Probe, Request
 from dsa_jax.engine.runner import Runner
 from dsa_jax.engine.sampling_params import SamplingParams
-from dsa_jax.engine.scheduler import Scheduler
-from dsa_jax.layers.params import Precision
-from dsa_jax.presets import PRESETS
 from dsa_jax.sharding import make_mesh
 from dsa_jax.text.chat import ChatFormat, ChatPrompt, Tools
 from dsa_jax.text.tokenizer import Tokenizer
@@ -37,8 +31,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEMO = "tiny-v4"
-
 
 class Engine:
     """Safe to call from any thread. Its owner must close `driver`."""
@@ -46,44 +38,27 @@ class Engine:
     def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
         if options.kernel_backend == "gpu" and (obstacle := device_obstacle()):
             refuse("kernel_backend", "gpu", f"'auto' or 'xla', since {obstacle}")
-        dummy, overrides = model is None or options.load_format == "dummy", dict(options.hf_overrides or {})
-        self.tokenizer: Tokenizer | None
-        if model is None:
+        mesh, blueprint = make_mesh(options.parallel), Blueprint(model, options)
+        self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
+        if self._folder is None:
             logger.warning("No model was given: this is a tiny V4 with random weights and a byte tokenizer")
-            raw = PRESETS[DEMO] | overrides
-            self.config, self.tokenizer = parse_config(PRESETS[DEMO], overrides), Tokenizer.of_bytes()
-        else:
-            folder = locate(model, weights=False)
-            self.config, self.tokenizer = checkpoint.read_config(folder, overrides), Tokenizer.read(folder)
-            raw = json.loads((folder / "config.json").read_bytes()) | overrides
+        self.tokenizer = Tokenizer.read(self._folder) if self._folder else Tokenizer.of_bytes()
         self.eos = set(self.config.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos is not None:
             self.eos.add(self.tokenizer.eos)
-        self.options, self._folder = options, None if model is None else folder
         if options.chat_template:
             _ = self.chat  # A bad template is refused before the weights are read.
 
         keep_programs_on_disk()
-        mesh = make_mesh()
-        device = mesh.devices.flat[0]
-        # Dummy weights follow the config's quantisation only in dtype="auto".
-        quantisation = declared(raw) if not dummy or options.dtype == "auto" else None
-        listing = None
-        if model is not None and not dummy:
-            listing = checkpoint.survey(locate(model, layers=self.config.num_layers), self.config)
-        quantised = listing.quantised if listing else bool(quantisation)
-        network = models.build(self.config, choose_precision(options, raw, quantised))
-        if listing:
-            found = checkpoint.match(network, listing, quantisation)
-        elif quantisation:
-            checkpoint.quantise_as_published(network, quantisation)
-        self.limits = memory.plan_for(network, options, device)
-        if listing:
-            checkpoint.fill(network, found, mesh)
-        else:
-            checkpoint.randomise(network, mesh)
-        warmup = device.platform != "cpu" if options.warmup is None else options.warmup
-        self.driver = Driver(Scheduler(self.limits), Runner(network, mesh, self.limits, options, warmup))
+        network = blueprint.build()
+        self.limits = memory.plan_for(network, options, mesh)
+        blueprint.fill(network, mesh)
+        catalogue = Catalogue(network, mesh, self.limits, options)
+        catalogue.trace(catalogue.decodes[0])  # Even with no warm-up, this logs the back ends and finds their refusals.
+        if mesh.devices.flat[0].platform != "cpu" if options.warmup is None else options.warmup:
+            catalogue.warm_up()
+        device = Device(network, catalogue)  # After compiling, which tunes kernels in device memory.
+        self.driver = Driver(Ranks(self.limits, catalogue.ranks), Runner(device))
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -171,17 +146,3 @@ class Engine:
                 + ("; that is all the cache pool holds (max_total_tokens)" if by_pool else " (context_length)")
             )
         return ids
-
-
-def choose_precision(options: Options, raw: dict[str, Any], quantised: bool = False) -> Precision:
-    """`raw` is the content of config.json, and `quantised` says whether any matrix will be."""
-    dtype = options.dtype
-    if dtype == "auto":
-        stored = raw.get("dtype") or raw.get("torch_dtype")
-        dtype = "float32" if stored == "float32" and not (quantised or raw.get("quantization_config")) else "bfloat16"
-    if dtype == "float32" and options.kv_cache_dtype != "auto":
-        refuse("kv_cache_dtype", options.kv_cache_dtype, "'auto', since float32 rounds nothing, or dtype='bfloat16'")
-    # The official code of these two rounds what it caches.
-    official = quantised and dtype == "bfloat16" and raw["model_type"] in ("deepseek_v32", "deepseek_v4")
-    fp8_cache = official if options.kv_cache_dtype == "auto" else options.kv_cache_dtype == "fp8_e4m3"
-    return Precision(jnp.dtype(dtype), fp8_cache)

@@ -1,14 +1,14 @@
-"""The memory plan: from an abstract model and a device, the sizes of the pools."""
+"""The memory plan: from an abstract model and one device's free bytes, the sizes of each rank's pools."""
 
 import logging
 import math
 import os
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
-from dsa_jax import cache
+from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.config import MlaConfig, V4Config
 from dsa_jax.engine.checks import refuse
@@ -17,6 +17,7 @@ from dsa_jax.engine.programs import LOGITS_TILE
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models.base import Model
+from dsa_jax.sharding import ONE_DEVICE, Parallel
 from pallas_kernels.indexer import SCORE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,10 @@ SELECTION_BYTES = 2**27  # The most that `LLM.selections` asks of one chunk.
 POOL_SHARE = 0.9  # Of what is left. The rest allows for fragmentation.
 
 
-def weight_bytes(model: Model) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(nnx.state(model)))
+def weight_bytes(model: Model, parallel: Parallel = ONE_DEVICE) -> int:
+    """On each device."""
+    arrays = ((variable.get_value(), variable.axes) for variable in checkpoint.variables(model).values())
+    return sum(math.prod(x.shape) * x.dtype.itemsize // math.prod(map(parallel.size, axes)) for x, axes in arrays)
 
 
 def activation_bytes(model: Model) -> int:
@@ -57,42 +60,47 @@ def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
     return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
 
 
-def plan_for(model: Model, options: Options, device: jax.Device) -> Limits:
+def plan_for(model: Model, options: Options, mesh: Mesh) -> Limits:
     """A device that does not report its memory gets a CPU's modest sizes."""
-    stats = device.memory_stats() or {}
-    if device.platform != "cpu" and stats.get("bytes_limit"):
-        return plan(model, options, on_cpu=False, free=stats["bytes_limit"] - stats["bytes_in_use"])
-    return plan(model, options, on_cpu=True, free=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    devices = mesh.local_devices
+    stats = [device.memory_stats() or {} for device in devices]
+    if devices[0].platform != "cpu" and stats[0].get("bytes_limit"):
+        return plan(model, options, on_cpu=False, free=min(one["bytes_limit"] - one["bytes_in_use"] for one in stats))
+    return plan(
+        model, options, on_cpu=True, free=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(stats)
+    )
 
 
 def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
-    """`free` is the device's free memory before the weights are loaded."""
+    """`free` is each device's free memory before the weights are loaded. It holds the whole of its rank's caches."""
     config, declared = model.config, model.caches()
     if options.context_length and options.context_length > config.max_positions:
         advice = f"at most the model's {config.max_positions}, or raise max_position_embeddings in hf_overrides"
         refuse("context_length", options.context_length, advice)
     longest = REFERENCE_CONTEXT if options.kernel_backend == "reference" else config.max_positions
     context = options.context_length or min(longest, config.max_positions)
-    slots = options.max_running_requests or (8 if on_cpu else 64)
+    slots = options.per_rank(options.max_running_requests) or (8 if on_cpu else 64)
     tokens = min(options.max_total_tokens or math.inf, slots * _pages(context) * PAGE_SIZE)
     slots = min(slots, _pages(tokens))  # Each running request holds a page.
-    chunk = int(min(options.chunked_prefill_size or (512 if on_cpu else 8192), tokens))
+    chunk = int(min(options.per_rank(options.chunked_prefill_size) or (512 if on_cpu else 8192), tokens))
 
-    weights, page = weight_bytes(model), max(cache.page_bytes(declared), 1)
+    weights, page = weight_bytes(model, options.parallel), max(cache.page_bytes(declared), 1)
     if weights > free:
         raise ValueError(
-            f"the weights need {_size(weights)} and the device has {_size(free)} free; use a larger device, "
-            "or fewer layers with hf_overrides={'num_hidden_layers': 4}"
+            f"the weights need {_size(weights)} and the device has {_size(free)} free; use more devices "
+            "(tp_size, ep_size), or fewer layers with hf_overrides={'num_hidden_layers': 4}"
         )
     per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size)
     # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
     scratch = max(chunk, slots) * activation_bytes(model) if on_cpu else scratch_bytes(model, max(chunk, slots), slots)
+    scratch += models.exchange_bytes(config, model.precision, options.parallel, max(chunk, slots))
     room = (free - weights - per_request - scratch) // page - 1
     summary = f"weights {_size(weights)}, state of {slots} requests {_size(per_request)}, scratch {_size(scratch)}"
     if room < 1:
         raise ValueError(
             f"no room is left for a cache pool in {_size(free)}, after {summary}; use a chunked_prefill_size below "
-            f"{chunk} or a max_running_requests below {slots}"
+            f"{options.chunked_prefill_size or chunk} or a max_running_requests below "
+            f"{options.max_running_requests or slots}"
         )
     share = POOL_SHARE
     if fraction := options.mem_fraction_static:
@@ -113,7 +121,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     if tokens < (options.context_length or 0):
         logger.warning("context_length is cut from %d to the %d tokens that the cache pool holds", context, tokens)
     context = int(min(context, tokens))
-    logger.info("Memory: %s, pool of %d tokens %s; context length %d", summary, tokens, _size(pages * page), context)
+    pool = f"pool of {tokens:.0f} tokens {_size(pages * page)}"
+    logger.info("Memory on each device: %s, %s; context length %d", summary, pool, context)
     return Limits(page_size=PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context)
 
 

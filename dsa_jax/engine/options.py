@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, get_args
 
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.engine.checks import check_flag, check_integer, check_number, refuse
+from dsa_jax.sharding import ContextMode, Parallel
 from pallas_kernels.dispatch import Backend, check_backend
 from pallas_kernels.indexer.gather import IndexerPath
 
@@ -29,7 +30,7 @@ class Options:
         "auto", str, "where the indexer scores keys", choices=("auto", "paged", "contiguous")
     )
     context_length: int | None = _option(None, int, "most tokens in one request, prompt and output together", least=2)
-    max_total_tokens: int | None = _option(None, int, "tokens in the cache pool, over all requests", least=PAGE_SIZE)
+    max_total_tokens: int | None = _option(None, int, "tokens in each DP rank's cache pool", least=PAGE_SIZE)
     mem_fraction_static: float | None = _option(None, float, "share of the device's memory for weights and caches")
     max_running_requests: int | None = _option(None, int, "most requests in one step", least=1)
     chunked_prefill_size: int | None = _option(None, int, "most prompt tokens in one step", least=1)
@@ -38,11 +39,15 @@ class Options:
     )
     warmup: bool | None = _option(None, bool, "compile every bucket at start-up instead of on first use")
     disable_radix_cache: bool = _option(False, bool, "no effect: there is no prefix cache yet")
-    tp_size: int = _option(1, int, "only 1", least=1, missing="tensor parallelism")
-    dp_size: int = _option(1, int, "only 1", least=1, missing="data parallelism")
-    ep_size: int = _option(1, int, "only 1", least=1, missing="expert parallelism")
-    enable_dp_attention: bool = _option(False, bool, "not supported yet", missing="DP attention")
-    enable_dsa_prefill_context_parallel: bool = _option(False, bool, "not supported yet", missing="context parallelism")
+    tp_size: int = _option(1, int, "devices that share one copy of the model", least=1)
+    dp_size: int = _option(1, int, "copies of the model, or with DP attention ranks within one", least=1)
+    ep_size: int = _option(1, int, "sets that the experts are dealt into, among tp_size devices", least=1)
+    enable_dp_attention: bool = _option(False, bool, "cut tp_size into dp_size ranks, each with its own requests")
+    enable_dp_lm_head: bool = _option(False, bool, "with DP attention, give each rank a whole head")
+    enable_dsa_prefill_context_parallel: bool = _option(False, bool, "split a prompt's queries over a rank's devices")
+    dsa_prefill_cp_mode: ContextMode = _option(
+        "round-robin-split", str, "how those queries are dealt", choices=get_args(ContextMode)
+    )
     speculative_num_steps: int = _option(0, int, "only 0", least=0, missing="speculative decoding")
 
     def __post_init__(self) -> None:
@@ -54,6 +59,17 @@ class Options:
                 problems.append(str(error))
         if problems:  # Together, so that a long command line is mended in one go.
             raise ValueError(". ".join(problems))
+        _ = self.parallel  # It checks the sizes against each other.
+
+    @property
+    def parallel(self) -> Parallel:
+        context = self.dsa_prefill_cp_mode if self.enable_dsa_prefill_context_parallel else None
+        sizes = self.tp_size, self.dp_size, self.ep_size
+        return Parallel(*sizes, self.enable_dp_attention, self.enable_dp_lm_head, context)
+
+    def per_rank(self, total: int | None) -> int | None:
+        """As in SGLang, the ranks of DP attention share a step's size, and replicas each have the whole of it."""
+        return total and -(-total // (self.dp_size if self.enable_dp_attention else 1))
 
     def _check(self, option: Field) -> None:
         name, value, rules = option.name, getattr(self, option.name), option.metadata

@@ -56,26 +56,22 @@ class TrunkInput(Layout):
         packed = np.zeros(self.size, np.int32)
         fields = self.split(packed)
         tokens: list[int] = []
-        positions: list[int] = []
-        requests: list[int] = []
-        picks = []
-        for row, (request, start, end, samples) in enumerate(pieces):
+        for row, (request, start, end, *_) in enumerate(pieces):
             tokens += request.tokens[start:end] or [ON_DEVICE]
-            positions += range(start, end)
-            requests += [row] * (end - start)
             fields["page_table"][row, : len(request.pages)] = request.pages
-            if samples:
-                picks.append(len(tokens) - 1)
+        starts, ends, samples = np.array([piece[1:4] for piece in pieces], np.int32).reshape(-1, 3).T
+        requests, after = np.repeat(np.arange(len(pieces)), ends - starts), np.cumsum(ends - starts)
         fields["positions"][:] = -1
-        for name, values in {
+        given: dict[str, Any] = {
             "tokens": tokens,
-            "positions": positions,
+            "positions": np.arange(len(tokens)) + (ends - after)[requests],
             "requests": requests,
-            "starts": [piece.start for piece in pieces],
-            "lengths": [piece.end for piece in pieces],
+            "starts": starts,
+            "lengths": ends,
             "slots": [piece.request.slot for piece in pieces],
-            "picks": picks,
-        }.items():
+            "picks": after[samples > 0] - 1,
+        }
+        for name, values in given.items():
             fields[name][: len(values)] = values
         return packed
 
@@ -104,11 +100,12 @@ class SamplerInput(Layout):
         requests = [piece.request for piece in pieces]
         settings = fields["settings"].view(np.float32)
         settings[:, Settings._fields.index("repetition_penalty")] = 1
-        settings[:count] = [_settings(request, vocab) for request in requests]
-        fields["seeds"].view(np.uint32)[:count] = [divmod(request.seed, 2**32) for request in requests]
+        if count:
+            settings[:count] = [_settings(request, vocab) for request in requests]
+            fields["seeds"].view(np.uint32)[:count] = [divmod(request.seed, 2**32) for request in requests]
         fields["slots"][:count] = [request.slot for request in requests]
         fields["steps"][:count] = [piece.end - piece.request.prompt_length for piece in pieces]
-        fields["top"][...] = max(map(top_count, requests))
+        fields["top"][...] = max(map(top_count, requests), default=0)
         if self.mask_words:
             fields["masks"][:] = -1
             for row, request in enumerate(requests):

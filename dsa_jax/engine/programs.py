@@ -27,17 +27,17 @@ LOGITS_TILE = 256  # Rows of a prompt's logits on the device at once.
 class Weights:
     """Some of a model's arrays as a flat list, which is far cheaper to pass to a program than a module."""
 
-    leaves: Sequence[Array]
+    places: Sequence[int]  # Among all its leaves.
+    shapes: list[jax.ShapeDtypeStruct]
     rebuild: Callable[[Sequence[Array]], Model]
 
 
-def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: tuple[int, ...]) -> Any:
+def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[int] = ()) -> Any:
     """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis."""
-    rebuild = weights.rebuild  # JAX's caches keep the closures below, so they must hold no array.
-    weight_specs: list[PartitionSpec] = [leaf.sharding.spec for leaf in weights.leaves]  # type: ignore[attr-defined]
+    weight_specs: list[PartitionSpec] = [shape.sharding.spec for shape in weights.shapes]
 
     def local(leaves: Sequence[Array], arrays: tuple) -> Any:
-        results = function(rebuild(leaves), *jax.tree.map(lambda x: x[0], arrays))
+        results = function(weights.rebuild(leaves), *jax.tree.map(lambda x: x[0], arrays))
         return jax.tree.map(lambda x: x[None], results)
 
     def program(leaves: Sequence[Array], *arrays: Any) -> Any:
@@ -84,19 +84,19 @@ def _report(logits: Array, tokens: Array, top: Array) -> Array:
     return jnp.stack([ids, logprobs.view(jnp.int32)], axis=1)
 
 
-def set_seen(model: Model, seen: Array, slot: Array, row: Array) -> Array:
-    return seen.at[slot].set(row)
+def set_seen(model: Model, seen: Array, slot: Array, row: Array) -> tuple[Array]:
+    return (seen.at[slot].set(row),)
 
 
-def take_tile(model: Model, hidden: Array, start: Array, *, rows: int) -> Array:
+def take_tile(model: Model, hidden: Array, start: Array, *, rows: int) -> tuple[Array]:
     """One shape for every bucket, so that the two programs below are compiled once."""
-    return hidden.at[start + lax.iota(jnp.int32, rows)].get(mode="clip")
+    return (hidden.at[start + lax.iota(jnp.int32, rows)].get(mode="clip"),)
 
 
-def tile_logits(model: Model, tile: Array) -> Array:
-    return model.logits(tile)
+def tile_logits(model: Model, tile: Array) -> tuple[Array]:
+    return (model.logits(tile),)
 
 
-def tile_scores(model: Model, tile: Array, targets: Array, top: Array) -> Array:
+def tile_scores(model: Model, tile: Array, targets: Array, top: Array) -> tuple[Array]:
     """What the sampler would report had it drawn `targets`."""
-    return _report(model.logits(tile), targets, top)
+    return (_report(model.logits(tile), targets, top),)

@@ -1,5 +1,6 @@
 """A request, as the scheduler sees it."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -33,8 +34,9 @@ class Request:
     unread: int = 0  # Tokens that launched steps will sample.
     computed: int = 0  # Tokens that launched steps will have cached.
     scored: int = 0  # Prompt tokens that launched steps will score. A pre-emption keeps it.
+    rank: int = 0  # Its DP rank, once it has been given one.
     slot: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: array[int] = field(default_factory=lambda: array("i"))  # Each step copies it, which a list makes slow.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -39,6 +39,16 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.preemptions = 0
 
+    @property
+    def open(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def cost(self, request: Request) -> tuple[bool, int]:
+        """Whether `request` would wait for pages here, and the tokens to run. Each open request counts as a page."""
+        pages = sum(self.limits.pages_for(other.length) for other in (*self.waiting, request))
+        tokens = sum(other.remaining for other in (*self.running, *self.waiting, request))
+        return pages > self.pages.free, tokens + self.open * self.limits.page_size
+
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
@@ -72,7 +82,7 @@ class Scheduler:
         for request in self.running.copy():
             while request.slot and request.remaining and len(request.pages) < self.limits.pages_for(request.length):
                 if self.pages.free:
-                    request.pages += self.pages.take(1)
+                    request.pages.extend(self.pages.take(1))
                 else:
                     self._preempt(self.running[-1])
 
@@ -86,7 +96,8 @@ class Scheduler:
         if pages > self.pages.free:
             return None
         del self.waiting[request]
-        request.pages, (request.slot,) = self.pages.take(pages), self.slots.take(1)
+        request.pages.extend(self.pages.take(pages))
+        (request.slot,) = self.slots.take(1)
         self.running.append(request)
         return request
 
@@ -100,4 +111,5 @@ class Scheduler:
         self.running.remove(request)
         self.pages.give_back(request.pages)
         self.slots.give_back([request.slot])
-        request.pages, request.slot, request.computed = [], 0, 0
+        del request.pages[:]
+        request.slot = request.computed = 0

@@ -35,7 +35,8 @@ def create_app(
     engine: Engine, name: str, api_key: str | None = None, max_queued_requests: int = MAX_QUEUED_REQUESTS
 ) -> FastAPI:
     app, created, driver = FastAPI(openapi_url=None), int(time.time()), engine.driver
-    metrics, places = Metrics(driver.scheduler), Places(engine.limits.slots + max_queued_requests)
+    metrics = Metrics(driver.ranks)
+    places = Places(engine.limits.slots * engine.options.dp_size + max_queued_requests)
     # Large bodies have threads of their own, so they hold up no small one, and few are tokenised at once.
     large_bodies = ThreadPoolExecutor(2, "dsa-jax large bodies")
     if api_key:
@@ -120,9 +121,10 @@ def create_app(
     async def server_info() -> Response:
         limits, options = engine.limits, json.loads(json.dumps(asdict(engine.options), default=str))
         chosen = {"context_length": limits.context, "max_total_tokens": limits.pages * limits.page_size}
-        chosen |= {"max_running_requests": limits.slots, "chunked_prefill_size": limits.chunk}
+        sharing = engine.options.dp_size if engine.options.enable_dp_attention else 1
+        chosen |= {"max_running_requests": limits.slots * sharing, "chunked_prefill_size": limits.chunk * sharing}
         server = {"served_model_name": name, "max_queued_requests": max_queued_requests}
-        return json_response(options | chosen | server | {"internal_states": [load(driver.scheduler)]})
+        return json_response(options | chosen | server | {"internal_states": [load(driver.ranks)]})
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:

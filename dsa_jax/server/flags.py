@@ -42,7 +42,7 @@ class Foreign(NamedTuple):
 _KERNELS = "our own kernels are used; --kernel-backend chooses among them"
 _BUCKETS = "every step is a compiled XLA program, for any batch up to --max-running-requests"
 _PARSERS = "replies are always parsed, in the syntax of the checkpoint's own format"
-_ONE_DEVICE = "the model runs on one device"
+_COLLECTIVES = "devices exchange data through XLA's collectives"
 _SPARSE = ["auto", "flashmla_sparse", "flashmla_kv", "flashmla_auto", "fa3", "tilelang", "aiter", "trtllm"]
 _ATTENTION = ["dsa", "dsv4", "fa3", "fa4", "flashinfer", "flashmla", "triton", "trtllm_mla", "cutlass_mla", "aiter"]
 FOREIGN = {
@@ -71,14 +71,13 @@ FOREIGN = {
     "--model-loader-extra-config": Foreign(str, "our own loader reads the weights"),
     "--enable-chunked-prefill": Foreign(None, "prefill is always chunked"),
     "--enable-prefix-caching": Foreign(None, "nothing is kept between requests"),
-    "--enable-expert-parallel": Foreign(None, f"{_ONE_DEVICE}, which holds every expert"),
-    "--disable-custom-all-reduce": Foreign(None, _ONE_DEVICE),
-    "--enable-flashinfer-allreduce-fusion": Foreign(None, _ONE_DEVICE),
+    "--disable-custom-all-reduce": Foreign(None, _COLLECTIVES),
+    "--enable-flashinfer-allreduce-fusion": Foreign(None, _COLLECTIVES),
     "--watchdog-timeout": Foreign(float, "no step is timed out"),
     "--log-level": Foreign(str, "start-up and warnings are logged, and requests are not"),
-    "--dsa-prefill-cp-mode": Foreign(["in-seq-split", "round-robin-split"], f"{_ONE_DEVICE}, so no prefill is split"),
-    "--enable-dp-lm-head": Foreign(None, f"{_ONE_DEVICE}, which holds the whole head"),
-    "--moe-a2a-backend": Foreign(str, f"{_ONE_DEVICE}, where tokens reach their experts by a grouped matmul"),
+    "--moe-a2a-backend": Foreign(str, _COLLECTIVES),
+    "--deepep-mode": Foreign(str, _COLLECTIVES),
+    "--load-balance-method": Foreign(str, "requests are placed by load and by cached prefix"),
     "--disaggregation-mode": Foreign(["null"], "one server does both prefill and decoding"),
     "--disaggregation-transfer-backend": Foreign(str, "one server does both prefill and decoding"),
     "--tool-call-parser": Foreign(str, _PARSERS),
@@ -145,12 +144,14 @@ def _parser() -> _Parser:
     add("--skip-server-warmup", dest="warmup", action="store_false", help="the same as --no-warmup")
     parser.set_defaults(warmup=True)
     add("--attn-dp-size", type=int, metavar="N", help="the same as --dp-size N --enable-dp-attention")
+    add("--enable-expert-parallel", action="store_true", help="as in vLLM: deal the experts over tp times dp devices")
 
     add = parser.add_argument_group("accepted for SGLang's and vLLM's sake, with no effect").add_argument
     for flag, (takes, instead) in FOREIGN.items():
         add(flag, help=instead, **_taking(takes))
     for old in RENAMED:
-        add(old, help=argparse.SUPPRESS, **_taking(FOREIGN[old.replace("nsa", "dsa")].takes))
+        foreign = FOREIGN.get(old.replace("nsa", "dsa"))
+        add(old, help=argparse.SUPPRESS, **_taking(foreign.takes if foreign else str))
     add(RENAMED_SWITCH, help=argparse.SUPPRESS, **_taking(None))
     return parser
 
@@ -178,6 +179,15 @@ def _translate(flags: argparse.Namespace) -> None:
         setattr(flags, name, spellings.get(getattr(flags, name), getattr(flags, name)))
     if flags.attn_dp_size not in (None, 1):
         flags.dp_size, flags.enable_dp_attention = flags.attn_dp_size, True
+    if flags.enable_expert_parallel:
+        flags.tp_size = 1 if flags.tp_size is None else flags.tp_size
+        if (flags.dp_size or 1) > 1 and not flags.enable_dp_attention:
+            # vLLM's sizes multiply, and those of a step are each rank's.
+            for name in "tp_size", "max_running_requests", "chunked_prefill_size":
+                if (getattr(flags, name) or 0) > 0:
+                    setattr(flags, name, getattr(flags, name) * flags.dp_size)
+            flags.enable_dp_attention = True
+        flags.ep_size = flags.tp_size if flags.ep_size is None else flags.ep_size
     if flags.chunked_prefill_size == -1:
         logger.info("--chunked-prefill-size -1 has no effect: prefill is always chunked, here at the default size")
         flags.chunked_prefill_size = None

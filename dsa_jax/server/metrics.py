@@ -4,25 +4,26 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from dsa_jax.engine.scheduler import Scheduler
+from dsa_jax.engine.ranks import Ranks
 
 SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 5)]
 
 
-def load(scheduler: Scheduler) -> dict[str, float]:
-    """Each figure is read in one go, so any thread may ask."""
-    used = scheduler.pages.size - scheduler.pages.free
+def load(ranks: Ranks) -> dict[str, float]:
+    """Over all ranks. It only reads sizes, so any thread may ask."""
+    each = ranks.schedulers
+    used = sum(one.pages.size - one.pages.free for one in each)
     return {
-        "num_queue_reqs": len(scheduler.waiting),
-        "num_running_reqs": len(scheduler.running),
-        "num_used_tokens": used * scheduler.limits.page_size,
-        "token_usage": used / scheduler.pages.size,
-        "num_preemptions": scheduler.preemptions,
+        "num_queue_reqs": len(ranks.waiting) + sum(len(one.waiting) for one in each),
+        "num_running_reqs": sum(len(one.running) for one in each),
+        "num_used_tokens": used * ranks.limits.page_size,
+        "token_usage": used / (len(each) * ranks.limits.pages),
+        "num_preemptions": sum(one.preemptions for one in each),
     }
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.registry = CollectorRegistry()
         counter, gauge = partial(Counter, registry=self.registry), partial(Gauge, registry=self.registry)
         histogram = partial(Histogram, registry=self.registry, buckets=SECONDS)
@@ -37,4 +38,4 @@ class Metrics:
             "token_usage": "Share of the cache pool in use",
             "num_preemptions": "Times that a sequence has given up its pages",
         }.items():
-            gauge(f"dsa:{name}", about).set_function(partial(lambda name: load(scheduler)[name], name))
+            gauge(f"dsa:{name}", about).set_function(partial(lambda name: load(ranks)[name], name))

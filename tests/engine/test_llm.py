@@ -33,7 +33,7 @@ def assert_all_free(llm):
     done = threading.Event()
     llm._engine.driver._inbox.put(done.set)
     assert done.wait(60)
-    scheduler = llm._engine.driver.scheduler
+    (scheduler,) = llm._engine.driver.ranks.schedulers
     assert (scheduler.pages.free, scheduler.slots.free, len(scheduler.waiting)) == (4, 3, 0)
 
 
@@ -73,9 +73,9 @@ def test_batch_mates_and_preemption_change_no_answer(llm):
     variants = [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 0.8, **penalties}] * 2
     params = [replace(GREEDY, max_tokens=40, seed=-i, **variant) for i, variant in enumerate(variants)]
     alone = [llm.generate([ids], p)[0] for ids, p in zip(prompts, params, strict=True)]
-    before = llm._engine.driver.scheduler.preemptions
+    before = llm._engine.driver.ranks.schedulers[0].preemptions
     assert llm.generate(prompts, params) == alone
-    assert llm._engine.driver.scheduler.preemptions > before
+    assert llm._engine.driver.ranks.schedulers[0].preemptions > before
     assert_all_free(llm)
 
 
@@ -209,7 +209,7 @@ def test_ctrl_c_frees_the_pages(llm, monkeypatch):
 def test_a_step_is_launched_before_the_last_is_read_and_caches_are_donated(llm, monkeypatch):
     assert_all_free(llm)
     runner, calls = llm._engine.driver.runner, []
-    given = runner.caches
+    given = runner.device.arrays["caches"]
     for name in "launch", "read":
         method = getattr(runner, name)
         monkeypatch.setattr(runner, name, lambda x, name=name, method=method: calls.append(name) or method(x))
@@ -227,18 +227,18 @@ def test_a_lazy_start_logs_its_back_ends_and_a_dropped_llm_leaves_nothing(caplog
     with caplog.at_level(logging.INFO, "dsa_jax"):
         llm = LLM(hf_overrides=ONE_LAYER, warmup=False, kernel_backend="xla", kv_cache_dtype="fp8_e4m3")
     assert "random weights" in caplog.text and "sparse_attention uses the xla back end: asked for" in caplog.text
-    assert not llm._engine.driver.runner.compiler._compiled
+    assert not llm._engine.driver.runner.catalogue.compiler._compiled
     assert len(llm.generate([1], GREEDY)[0].token_ids) == 24
-    assert len(llm._engine.driver.runner.compiler._compiled) == 2  # One decode bucket and its sampler.
+    assert len(llm._engine.driver.runner.catalogue.compiler._compiled) == 2  # One decode bucket and its sampler.
     del llm
     assert drivers() == threads
     assert sum(array.nbytes for array in jax.live_arrays() if id(array) not in arrays) < 10_000
 
 
 def test_logits_that_are_not_finite_fail_the_request_alone(llm, monkeypatch):
-    runner = llm._engine.driver.runner
+    arrays = llm._engine.driver.runner.device.arrays
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "head", replace(runner.head, leaves=[leaf * np.nan for leaf in runner.head.leaves]))
+        patch.setitem(arrays, "head", [leaf * np.nan for leaf in arrays["head"]])
         with pytest.raises(RuntimeError, match="not finite"):
             llm.generate("a")
     assert_all_free(llm)

@@ -8,9 +8,9 @@ import pytest
 from dsa_jax import LLM, models
 from dsa_jax.config_parser import parse_config
 from dsa_jax.engine import memory
-from dsa_jax.engine.engine import choose_precision
+from dsa_jax.engine.blueprint import choose_precision
+from dsa_jax.engine.catalogue import decode_buckets, prefill_buckets
 from dsa_jax.engine.options import Options
-from dsa_jax.engine.runner import decode_buckets, prefill_buckets
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
@@ -118,11 +118,10 @@ def test_auto_dtype_follows_the_config(raw, dtype):
         ({"context_length": 10**6}, "8192"),
         ({"mem_fraction_static": 90}, "to 1"),
         ({"warmup": "no"}, "false"),
-        ({"tp_size": 2}, "tp_size=1"),
-        ({"dp_size": 2}, "dp_size=1"),
-        ({"ep_size": 0}, "ep_size=1"),
-        ({"enable_dp_attention": True}, "False"),
-        ({"enable_dsa_prefill_context_parallel": True}, "False"),
+        ({"tp_size": 64}, "tp_size=1"),
+        ({"ep_size": 2}, "ep_size=1"),
+        ({"ep_size": 0}, "1 or more"),
+        ({"dsa_prefill_cp_mode": "zigzag"}, "'in-seq-split'"),
         ({"speculative_num_steps": 3}, "steps=0"),
     ],
     ids=str,

@@ -9,13 +9,13 @@ import pytest
 from dsa_jax.engine.options import Options
 from dsa_jax.server import flags
 from dsa_jax.server.flags import parse_flags
+from dsa_jax.sharding import Parallel
 
 ROOT = Path(__file__).parents[2]
-MESH = "--tp 4 --dp 4 --ep 4 --enable-dp-attention"
 SGLANG = (
-    "--model DIR --trust-remote-code {} --enable-dp-lm-head --moe-a2a-backend deepep --kv-cache-dtype fp8_e4m3 "
-    "--mem-fraction-static 0.9 --max-running-requests 128 --cuda-graph-max-bs 128 --chunked-prefill-size 32768 "
-    "--context-length 262144 --disable-flashinfer-autotune"
+    "--model DIR --trust-remote-code --tp 4 --dp 4 --ep 4 --enable-dp-attention --enable-dp-lm-head "
+    "--moe-a2a-backend deepep --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.9 --max-running-requests 128 "
+    "--cuda-graph-max-bs 128 --chunked-prefill-size 32768 --context-length 262144 --disable-flashinfer-autotune"
 )
 
 
@@ -26,17 +26,15 @@ def said(caplog):
 
 
 def test_sglangs_long_command(said):
-    with pytest.raises(ValueError, match="use tp_size=1.*use dp_size=1.*use ep_size=1.*use enable_dp_attention=False"):
-        parse_flags(SGLANG.format(MESH).split())
+    given, options = parse_flags(SGLANG.split())
     assert [line.split(" has no effect: ")[0] for line in sorted(said("INFO"))] == [
         "--cuda-graph-max-bs 128",
         "--disable-flashinfer-autotune",
-        "--enable-dp-lm-head",
         "--moe-a2a-backend deepep",
         "--trust-remote-code",
     ]
-    given, options = parse_flags(SGLANG.format("--tp 1 --dp 1 --ep 1").split())
     sizes = {"max_running_requests": 128, "chunked_prefill_size": 32768, "context_length": 262144}
+    sizes |= {"tp_size": 4, "dp_size": 4, "ep_size": 4, "enable_dp_attention": True, "enable_dp_lm_head": True}
     assert (given.model, options) == (
         "DIR",
         Options(kv_cache_dtype="fp8_e4m3", mem_fraction_static=0.9, warmup=True, **sizes),
@@ -50,8 +48,21 @@ def test_other_spellings():
     assert options == Options(hf_overrides={"a": 1}, context_length=9, kv_cache_dtype="bfloat16", warmup=True)
     line = "-dp 1 --enable-expert-parallel --block-size 256 --quantization fp8 --skip-server-warmup"
     assert parse_flags(line.split())[1] == Options(warmup=False)
-    with pytest.raises(ValueError, match="dp_size=2.*enable_dp_attention"):
-        parse_flags(["--attn-dp-size", "2"])
+
+
+@pytest.mark.parametrize(
+    ("line", "parallel"),
+    [
+        ("--tp 4 --attn-dp-size 2", Parallel(4, 2, 1, True)),
+        ("-tp 2 -dp 4", Parallel(2, 4)),
+        ("-tp 8 --enable-expert-parallel", Parallel(8, 1, 8)),
+        ("-tp 2 -dp 4 --enable-expert-parallel", Parallel(8, 4, 8, True)),
+        ("--tp 2 --dsa-prefill-cp-mode in-seq-split", Parallel(2)),
+        ("--tp 2 --enable-dsa-prefill-context-parallel", Parallel(2, context="round-robin-split")),
+    ],
+)
+def test_spellings_of_a_mesh(line, parallel):
+    assert parse_flags(line.split())[1].parallel == parallel
 
 
 @pytest.mark.parametrize(
@@ -60,7 +71,6 @@ def test_other_spellings():
         ("--nsa-prefill-backend fa3", "--dsa-prefill-backend", "fa3"),
         ("--nsa-decode-backend fa3 --dsa-decode-backend tilelang", "--dsa-decode-backend", "tilelang"),
         ("--dsa-decode-backend tilelang --nsa-decode-backend fa3", "--dsa-decode-backend", "tilelang"),
-        ("--nsa-prefill-cp-mode in-seq-split", "--dsa-prefill-cp-mode", "in-seq-split"),
         ("--attention-backend nsa", "--attention-backend", "dsa"),
     ],
 )
@@ -71,9 +81,10 @@ def test_an_old_name_warns_once_and_the_new_one_wins(said, line, replacement, us
 
 
 def test_the_old_switch_sets_the_new_option(said):
-    with pytest.raises(ValueError, match="^enable_dsa_prefill_context_parallel=True"):
-        parse_flags(["--enable-nsa-prefill-context-parallel"])
-    assert "use --enable-dsa-prefill-context-parallel" in said("WARNING")[0]
+    line = "--tp 2 --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode in-seq-split"
+    _, options = parse_flags(line.split())
+    assert options.parallel.context == "in-seq-split" and "use --dsa-prefill-cp-mode" in said("WARNING")[0]
+    assert "use --enable-dsa-prefill-context-parallel" in said("WARNING")[1]
 
 
 def test_variables(said, monkeypatch):

@@ -177,7 +177,7 @@ def test_gauges_follow_the_scheduler(server, llm, monkeypatch):
 
 
 def test_a_soak(server, llm, caplog):
-    rng, scheduler = random.Random(0), llm._engine.driver.scheduler
+    rng, scheduler = random.Random(0), llm._engine.driver.ranks.schedulers[0]
     # The long ones cross into a new page as they decode, when the pool may have none.
     cases = [
         ("/v1/completions", {"prompt": prompt(length), "max_tokens": 5, "return_token_ids": True, **GREEDY, **more})
@@ -229,7 +229,7 @@ def test_a_soak(server, llm, caplog):
             await asyncio.gather(*(client() for _ in range(64)))
             # Whatever was abandoned last is ahead of this in the queue.
             await send("whole")
-            while scheduler.running or scheduler.waiting:
+            while scheduler.open or llm._engine.driver.ranks.waiting:
                 await asyncio.sleep(0.01)
 
     generated = metrics(server)["generation_tokens_total"]

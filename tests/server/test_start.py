@@ -44,7 +44,7 @@ def test_every_option_is_a_flag(capsys):
     ("argv", "message"),
     [
         (["--model", "/no/such/folder"], "does not exist"),
-        (["--tp-size", "2"], "tp_size=1"),
+        (["--tp-size", "64"], "tp_size=1"),
         (["--chat-template", "/no/such/file"], "Jinja file"),
         (["--api-key", ""], "is empty"),
         (["--no-such-flag"], "--no-such-flag"),

@@ -1,0 +1,68 @@
+"""A model as its config and its tensors' headers describe it, before any weight is read."""
+
+import json
+import os
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from checkpoints_convert.quantisation import declared
+from checkpoints_convert.source import locate
+from dsa_jax import checkpoint, models
+from dsa_jax.config_parser import parse_config
+from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.options import Options
+from dsa_jax.layers.params import Precision
+from dsa_jax.presets import PRESETS
+
+DEMO = "tiny-v4"
+
+
+class Blueprint:
+    """With `load_format="dummy"` it reads the config alone."""
+
+    def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
+        self._source = None if options.load_format == "dummy" else model
+        self._options, overrides = options, dict(options.hf_overrides or {})
+        self.folder = None if model is None else locate(model, weights=False)
+        if self.folder is None:
+            self.config, self.raw = parse_config(PRESETS[DEMO], overrides), PRESETS[DEMO] | overrides
+        else:
+            self.config = checkpoint.read_config(self.folder, overrides)
+            self.raw = json.loads((self.folder / "config.json").read_bytes()) | overrides
+
+    def build(self) -> models.Model:
+        """An abstract model, with every matrix and cache in its final format."""
+        options, source, listing = self._options, self._source, None
+        # Dummy weights follow the config's quantisation only in dtype="auto".
+        quantisation = declared(self.raw) if source is not None or options.dtype == "auto" else None
+        if source is not None:
+            listing = checkpoint.survey(locate(source, layers=self.config.num_layers), self.config)
+        precision = choose_precision(options, self.raw, listing.quantised if listing else bool(quantisation))
+        model = models.build(self.config, precision, options.parallel)
+        self._found = checkpoint.match(model, listing, quantisation) if listing else None
+        if quantisation and not listing:
+            checkpoint.quantise_as_published(model, quantisation)
+        return model
+
+    def fill(self, model: models.Model, mesh: Mesh) -> None:
+        """Gives what `build` returned its weights."""
+        if self._found is None:
+            checkpoint.randomise(model, mesh)
+        else:
+            checkpoint.fill(model, self._found, mesh)
+
+
+def choose_precision(options: Options, raw: dict[str, Any], quantised: bool = False) -> Precision:
+    """`raw` is the content of config.json, and `quantised` says whether any matrix will be."""
+    dtype = options.dtype
+    if dtype == "auto":
+        stored = raw.get("dtype") or raw.get("torch_dtype")
+        dtype = "float32" if stored == "float32" and not (quantised or raw.get("quantization_config")) else "bfloat16"
+    if dtype == "float32" and options.kv_cache_dtype != "auto":
+        refuse("kv_cache_dtype", options.kv_cache_dtype, "'auto', since float32 rounds nothing, or dtype='bfloat16'")
+    # The official code of these two rounds what it caches.
+    official = quantised and dtype == "bfloat16" and raw["model_type"] in ("deepseek_v32", "deepseek_v4")
+    fp8_cache = official if options.kv_cache_dtype == "auto" else options.kv_cache_dtype == "fp8_e4m3"
+    return Precision(jnp.dtype(dtype), fp8_cache)

@@ -1,0 +1,131 @@
+"""Every program for a model, a mesh and limits, by key. It holds no array, so it needs no weights or accelerator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, ShapeDtypeStruct
+from jax.sharding import Mesh
+from jax.stages import Compiled, Traced
+
+from dsa_jax import cache
+from dsa_jax.engine import programs
+from dsa_jax.engine.compiler import Compiler
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.packing import SamplerInput, TrunkInput
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.models.base import Model
+from dsa_jax.sharding import sharding, size
+from pallas_kernels.arrays import round_up
+
+
+@dataclass(frozen=True)
+class TileOf:
+    layout: TrunkInput
+
+
+type Key = TrunkInput | SamplerInput | TileOf | str
+
+SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
+
+
+def decode_buckets(limits: Limits) -> list[int]:
+    """Steps of 8. Decoding is bound by reading weights, and padding reads no experts."""
+    return [8**i for i in range(8) if 8**i < limits.slots] + [limits.slots]
+
+
+def prefill_buckets(limits: Limits) -> list[int]:
+    """Steps of 4, down from the largest step."""
+    largest = round_up(limits.step_tokens, 8)
+    return [round_up(largest // 4**i, 8) for i in (3, 2, 1) if largest // 4**i >= 64] + [largest]
+
+
+def flatten(model: Model, mesh: Mesh) -> tuple[programs.Weights, programs.Weights]:
+    """All the weights, and those outside the layers, which are all that the head can need."""
+    graph, state = nnx.split(model)
+    variables, _ = jax.tree.flatten_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    leaves, tree = jax.tree.flatten(state)
+    shapes = [
+        ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(mesh, variable.axes))
+        for leaf, (_, variable) in zip(leaves, variables, strict=True)
+    ]
+
+    def rebuild(places: Sequence[int], leaves: Sequence[Array]) -> Model:
+        given = dict(zip(places, leaves, strict=True))
+        return nnx.merge(graph, jax.tree.unflatten(tree, [given.get(i, shape) for i, shape in enumerate(shapes)]))
+
+    def subset(places: Sequence[int]) -> programs.Weights:
+        return programs.Weights(places, [shapes[i] for i in places], partial(rebuild, places))
+
+    outside = [i for i, (path, _) in enumerate(variables) if path[0].key != "layers"]
+    return subset(range(len(shapes))), subset(outside)
+
+
+class Catalogue:
+    """`model` may be abstract, and `mesh` may be that of a topology that only compiles."""
+
+    def __init__(self, model: Model, mesh: Mesh, limits: Limits, options: Options) -> None:
+        self.mesh, self.limits, self.options, self.vocab = mesh, limits, options, model.config.vocab_size
+        self.ranks, self.by_rank = size(mesh, "rank"), sharding(mesh, ["rank"])
+        self.weights, self.head = flatten(model, mesh)
+        self.tile_rows = min(programs.LOGITS_TILE, limits.step_tokens)
+        self.decodes = [TrunkInput(tokens, True, limits) for tokens in decode_buckets(limits)]
+        self.prefills = [TrunkInput(tokens, False, limits) for tokens in prefill_buckets(limits)]
+        self.samplers = [SamplerInput(rows) for rows in decode_buckets(limits)]
+        self.steered = [SamplerInput(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
+        trunks = [*self.decodes, *self.prefills]
+        self.serving: list[Key] = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
+        self.keys: list[Key] = [*self.serving, TILE_LOGITS, *(replace(trunk, selections=True) for trunk in trunks)]
+
+        slots = limits.slots + 1
+        allocate = partial(cache.allocate, model.caches(), mesh, pages=limits.pages + 1, slots=slots)
+        caches, self.cache_tree = jax.tree.flatten(jax.eval_shape(allocate))
+        # What lasts from step to step, by name. All of it starts as zeros.
+        self.state: dict[str, Any] = {
+            "caches": [self._abstract(array.shape[1:], array.dtype) for array in caches],
+            "newest": self._abstract((slots,)),
+            "seen": self._abstract((slots, self.vocab)),
+        }
+        self.compiler = Compiler()
+
+    def trace(self, key: Key) -> Traced:
+        return self.compiler.trace(key, self._trace)
+
+    def compiled(self, key: Key) -> Compiled:
+        return self.compiler.get(key, self._trace)
+
+    def warm_up(self) -> None:
+        self.compiler.warm_up(self.serving, self._trace)
+
+    def _trace(self, key: Key) -> Traced:
+        def trace(function: Callable, weights: programs.Weights, *arrays: Any, **roles: Any) -> Traced:
+            return programs.per_rank(function, self.mesh, weights, **roles).trace(weights.shapes, *arrays)
+
+        def result_of(key: Key, index: int) -> ShapeDtypeStruct:
+            result = self.trace(key).out_info[index]
+            return self._abstract(result.shape[1:], result.dtype)
+
+        scalar, caches, newest, seen = self._abstract(()), *map(self.state.get, ["caches", "newest", "seen"])
+        match key:
+            case TrunkInput():
+                trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, options=self.options)
+                return trace(trunk, self.weights, caches, newest, self._abstract((key.size,)), donate=[0])
+            case SamplerInput():
+                arrays = newest, seen, result_of(self.decodes[0], 1), self._abstract((key.size,))
+                return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=[0, 1])
+            case TileOf():
+                take = partial(programs.take_tile, rows=self.tile_rows)
+                return trace(take, self.head, result_of(key.layout, 2), scalar)
+        if key == SET_SEEN:
+            return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=[0])
+        tile = result_of(TileOf(self.decodes[0]), 0)
+        if key == TILE_LOGITS:
+            return trace(programs.tile_logits, self.head, tile)
+        return trace(programs.tile_scores, self.head, tile, self._abstract((self.tile_rows,)), scalar)
+
+    def _abstract(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((self.ranks, *shape), dtype, sharding=self.by_rank)

@@ -1,0 +1,34 @@
+"""The arrays on this host's devices, by name, and the launches that replace them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from dsa_jax.engine.catalogue import Catalogue, Key
+from dsa_jax.models.base import Model
+
+
+class Launch(NamedTuple):
+    """One call of a program. It refers to device arrays only by name, so another host can repeat it."""
+
+    key: Key
+    arguments: Sequence[str | np.ndarray]  # A name, or int32 values with a leading rank axis.
+    results: Sequence[str | None]  # The name to keep each under, if any.
+
+
+class Device:
+    def __init__(self, model: Model, catalogue: Catalogue) -> None:
+        self.catalogue, leaves = catalogue, jax.tree.leaves(nnx.state(model))
+        self.arrays = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), catalogue.state)
+        self.arrays |= {"weights": leaves, "head": [leaves[i] for i in catalogue.head.places]}
+
+    def run(self, launch: Launch) -> tuple:
+        """Returns every result, without waiting for them."""
+        arguments: list[Any] = [self.arrays[x] if isinstance(x, str) else x for x in launch.arguments]
+        results = self.catalogue.compiled(launch.key)(*arguments)
+        self.arrays.update((name, result) for name, result in zip(launch.results, results, strict=True) if name)
+        return results

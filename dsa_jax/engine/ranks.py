@@ -1,0 +1,30 @@
+"""One scheduler for each DP rank, and the choice of a rank for each request."""
+
+from collections import OrderedDict
+
+from dsa_jax.engine.request import Piece, Request
+from dsa_jax.engine.scheduler import Limits, Scheduler
+
+
+class Ranks:
+    """Requests wait in one line until some rank has a slot, so none is left queueing while another rank idles."""
+
+    def __init__(self, limits: Limits, count: int = 1) -> None:
+        self.limits, self.schedulers = limits, [Scheduler(limits) for _ in range(count)]
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        if request in self.waiting:
+            del self.waiting[request]
+        else:
+            self.schedulers[request.rank].remove(request)
+
+    def schedule(self) -> list[Piece]:
+        while self.waiting and (vacant := [i for i, one in enumerate(self.schedulers) if one.open < self.limits.slots]):
+            request, _ = self.waiting.popitem(last=False)
+            request.rank = min((self.schedulers[rank].cost(request), rank) for rank in vacant)[1]
+            self.schedulers[request.rank].add(request)
+        return [piece for scheduler in self.schedulers for piece in scheduler.schedule()]
