@@ -17,10 +17,11 @@ EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(.+)")
 @dataclass(frozen=True)
 class Stack(Tensor):
     members: tuple[Tensor, ...]
+    band: range | None = None  # Read only these rows of each member.
 
     def read(self, rows: range) -> np.ndarray:
-        dtype = DTYPES[self.dtype]
-        matrices = [self.members[row].read(range(self.shape[1])).astype(dtype, copy=False) for row in rows]
+        dtype, band = DTYPES[self.dtype], self.band or range(self.shape[1])
+        matrices = [self.members[row].read(band).astype(dtype, copy=False) for row in rows]
         return np.stack(matrices) if len(matrices) > 1 else matrices[0][None]
 
     def refuse(self, fault: str) -> NoReturn:

@@ -1,7 +1,7 @@
 """Matches a checkpoint's tensors to a model's weights from headers alone, and then reads each weight in pieces."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -11,9 +11,10 @@ import numpy as np
 from checkpoints_convert import names
 from checkpoints_convert.listing import Entry, Listing
 from checkpoints_convert.quantisation import Storage, layout
-from checkpoints_convert.stacks import check_count, is_stack, member, shown
+from checkpoints_convert.stacks import Stack, check_count, is_stack, member, shown
 from checkpoints_convert.tensors import E8M0, FLOATS, INTEGERS, Tensor, ahead
 
+type Box = tuple[range, ...]
 type Piece = tuple[tuple[int, ...], np.ndarray]  # Where a block starts, and the block.
 
 
@@ -34,15 +35,36 @@ class Weight:
     storage: Storage | None = None
     scales: "Weight | None" = None
 
-    def pieces(self) -> Iterator[Piece]:
-        """Blocks that cover the array once, in the model's type."""
-        jobs = [partial(self._piece, part, rows) for part, tensor in enumerate(self.parts) for rows in tensor.pieces()]
+    def pieces(self, boxes: Collection[Box] = ()) -> Iterator[Piece]:
+        """Blocks that cover `boxes`, or else the array, once, in the model's type. Rows are read whole."""
+        boxes = boxes or [tuple(map(range, self.shape))]
+        jobs = [
+            partial(self._piece, part, rows, band)
+            for part, tensor in enumerate(self.parts)
+            for piece in tensor.pieces()
+            for run in _runs(box[0] for box in boxes)
+            if (rows := range(max(piece.start, run.start), min(piece.stop, run.stop)))
+            for band in (_runs(box[-2] for box in boxes) if isinstance(tensor, Stack) else [None])
+        ]
         return ahead(jobs) if len(jobs) > 1 else iter([jobs[0]()])
 
-    def _piece(self, part: int, rows: range) -> Piece:
-        block = as_type(self.parts[part], rows, self.dtype)
-        corner = (rows.start, part, *[0] * len(self.shape))[: len(self.shape)]
-        return corner, block[:, None] if len(self.parts) > 1 else block.reshape(len(rows), *self.shape[1:])
+    def _piece(self, part: int, rows: range, band: range | None) -> Piece:
+        tensor = self.parts[part]
+        corner = [rows.start, part, *[0] * len(self.shape)][: len(self.shape)]
+        if band is not None and isinstance(tensor, Stack):
+            tensor, corner[-2] = replace(tensor, band=band), band.start
+        block = as_type(tensor, rows, self.dtype)
+        if len(self.parts) > 1:
+            return tuple(corner), block[:, None]
+        return tuple(corner), block if band else block.reshape(len(rows), *self.shape[1:])
+
+
+def _runs(ranges: Iterable[range]) -> list[range]:
+    """`ranges`, which do not partly overlap, with neighbours joined."""
+    runs: list[range] = []
+    for new in sorted(set(ranges), key=lambda part: part.start):
+        runs.append(range(runs.pop().start, new.stop) if runs and runs[-1].stop == new.start else new)
+    return runs
 
 
 def as_type(tensor: Tensor, rows: range, dtype: np.dtype) -> np.ndarray:

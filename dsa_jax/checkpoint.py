@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, and fills an abstract model from its tensors or at random."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +23,10 @@ from dsa_jax.config_parser import parse_config
 from dsa_jax.layers.linear import Float32Linear, Linear
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
-from dsa_jax.placement import assemble
+from dsa_jax.placement import assemble, from_host, local_boxes
 from dsa_jax.sharding import sharding
+
+logger = logging.getLogger(__name__)
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -68,8 +71,9 @@ def match(model: Model, listing: Listing, quantisation: Quantisation | None) -> 
         if weight.storage and weight.scales:
             # A config that lost its quantization_config leaves only the scales' type to go by.
             power_of_two = quantisation.power_of_two if quantisation else weight.scales.parts[0].dtype in E8M0
-            matrix.quantise(weight.storage, power_of_two)
+            matrix.quantise(weight.storage, power_of_two, model.parallel)
             found[f"{name}.scale"] = weight.scales
+    _warn_of_straddles(model)
     return found
 
 
@@ -80,14 +84,17 @@ def fill(model: Model, found: dict[str, weights.Weight], mesh: Mesh, *, progress
         if _is_hash_table(variable):
             weights.check_expert_ids(found[name].parts[0], model.config.moe.experts)
     for name, variable in _with_progress(named, "Loading weights", progress):
-        variable.set_value(assemble(_spec(variable), sharding(mesh, variable.axes), found[name].pieces()))
+        spec, place = _spec(variable), sharding(mesh, variable.axes)
+        variable.set_value(assemble(spec, place, found[name].pieces(local_boxes(spec, place))))
 
 
 def quantise_as_published(model: Model, quantisation: Quantisation) -> None:
     """Give an abstract model the formats that its family is published in, for random weights."""
     for matrix in _matrices(model).values():
         if not isinstance(matrix, Float32Linear):
-            matrix.quantise("fp8" if isinstance(matrix, Linear) else quantisation.experts, quantisation.power_of_two)
+            storage = "fp8" if isinstance(matrix, Linear) else quantisation.experts
+            matrix.quantise(storage, quantisation.power_of_two, model.parallel)
+    _warn_of_straddles(model)
 
 
 def randomise(model: Model, mesh: Mesh, *, seed: int = 0, progress: bool = True) -> None:
@@ -98,7 +105,7 @@ def randomise(model: Model, mesh: Mesh, *, seed: int = 0, progress: bool = True)
         key, spec, place = random_weights.key(seed, name), _spec(variable), sharding(mesh, variable.axes)
         if _is_hash_table(variable):
             tokens, active = spec.shape
-            array = jax.device_put(random_weights.hash_table(key, tokens, active, model.config.moe.experts), place)
+            array = from_host(random_weights.hash_table(key, tokens, active, model.config.moe.experts), place)
         elif matrix is not None and variable is matrix.weight:
             array = random_weights.codes(key, spec, place)
         elif matrix is not None:
@@ -106,6 +113,15 @@ def randomise(model: Model, mesh: Mesh, *, seed: int = 0, progress: bool = True)
         else:
             array = random_weights.normal(key, spec, variable.mean, variable.std, place)
         variable.set_value(array)
+
+
+def _warn_of_straddles(model: Model) -> None:
+    if cut := [name for name, matrix in _matrices(model).items() if matrix.straddle]:
+        logger.warning(
+            "tp_size=%d cuts through the 128-wide blocks of %d quantised matrices, such as %s, so every step pads a "
+            "copy of them; a larger ep_size avoids that for experts, and enable_dp_attention for the others",
+            *(model.parallel.tp, len(cut), cut[-1]),
+        )
 
 
 def _matrices(model: Model) -> dict[str, Matrix]:

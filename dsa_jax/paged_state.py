@@ -75,6 +75,13 @@ class PagedState:
         window: tuple[Cache[Ring], Float[Array, "tokens dim"]] | None = None,
         sink: Float[Array, " heads"] | None = None,
     ) -> Float[Array, "tokens heads value_dim"]:
+        sources = self.sources(entries, selection, window)
+        return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+
+    def sources(
+        self, entries: Cache[Paged] | None, selection: Array | None, window: tuple[Cache[Ring], Array] | None
+    ) -> list[Source]:
+        """What `attend` reads. The window's new rows are kept."""
         sources = []
         if window is not None:
             ring = window[0].kind
@@ -84,7 +91,7 @@ class PagedState:
             kind = entries.kind
             (rows,) = self.caches[entries]
             sources.append(Source(rows, kind.format, selection, self._visible(kind), self._pages(kind)))
-        return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+        return sources
 
     def ring_written(self, cache: Cache[Ring], old: Stored, new: Stored) -> None:
         """For subclasses: the ring before this step, and the encoded rows of all the step's tokens."""

@@ -9,11 +9,24 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, SingleDeviceSharding
 
-from checkpoints_convert.weights import Piece
+from checkpoints_convert.weights import Box, Piece
+
+
+def from_host(whole: np.ndarray, place: NamedSharding) -> Array:
+    """Unlike `jax.device_put`, it does not compare `whole` between hosts."""
+    return jax.make_array_from_callback(whole.shape, place, whole.__getitem__)
+
+
+def local_boxes(spec: jax.ShapeDtypeStruct, place: NamedSharding) -> set[Box]:
+    """The parts of the array that this host's devices hold."""
+    indices = place.addressable_devices_indices_map(spec.shape).values()
+    return {
+        tuple(range(size)[part] for size, part in zip(spec.shape, index, strict=True)) for index in indices if index
+    }
 
 
 def assemble(spec: jax.ShapeDtypeStruct, place: NamedSharding, pieces: Iterable[Piece]) -> Array:
-    """`pieces` cover the array. Each is read once, however many devices take a part of it."""
+    """`pieces` cover this host's part of the array. Each is read once, however many devices take a part of it."""
     local = place.shard_shape(spec.shape)
     origins = {
         device: np.array([part.start or 0 for part in index])

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from dsa_jax.placement import from_host
+
 HOST_VALUES = 2**20  # Up to here, NumPy is done before XLA has compiled.
 FP8_STD = 120.0  # The largest value drawn, 3.45 deviations, is then within E4M3's range.
 FP4_STD = 2.926  # Of E2M1's sixteen codes.
@@ -53,7 +55,7 @@ def _make(draw: Callable, key: np.ndarray, numbers: tuple, spec: jax.ShapeDtypeS
     """A large array is made on its devices, by one program for each shape."""
     numbers = tuple(map(np.float32, numbers))
     if spec.size <= HOST_VALUES:
-        return jax.device_put(draw(np, _bits(np, key, spec.shape), *numbers).astype(spec.dtype), place)
+        return from_host(draw(np, _bits(np, key, spec.shape), *numbers).astype(spec.dtype), place)
     return _on_device(draw, key, numbers, spec.shape, spec.dtype, place)
 
 

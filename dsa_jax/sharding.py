@@ -22,9 +22,11 @@ MESH_AXES = {
     "heads": _RANK,
     "mlp": _RANK,
     "vocab": _RANK,
-    "replica_vocab": ("dp_ep", "dp", *_RANK),
+    "replica_vocab": (*_RANK, "dp_ep", "dp"),
     "experts": ("dp_ep", "tp_ep"),
     "expert_mlp": ("dp", "tp"),
+    "pooled_tokens": ("dp",),  # Ranks with parts of the same experts, which need each other's tokens.
+    "sent_tokens": ("tp_ep",),  # A rank's devices that each send a share of its tokens to the experts.
 }
 
 
@@ -66,6 +68,10 @@ class Parallel:
     def ranks(self) -> int:
         """The size of the leading axis of batches and caches."""
         return self.dp
+
+    @property
+    def head_axis(self) -> str:
+        return "vocab" if self.dp_lm_head else "replica_vocab"
 
     @property
     def mesh(self) -> AbstractMesh:

@@ -5,6 +5,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from dsa_jax.collectives import total
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.sharding import Axes
 from pallas_kernels.arrays import contract
@@ -17,11 +18,16 @@ class Linear(Matrix):
     def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, axes: Axes = ()) -> None:
         super().__init__((outputs, inputs), dtype, axes)
 
-    def __call__(self, x: Float[Array, "tokens inputs"], backend: Backend) -> Float[Array, "tokens outputs"]:
+    def __call__(
+        self, x: Float[Array, "tokens inputs"], backend: Backend, *, summed: bool = True
+    ) -> Float[Array, "tokens outputs"]:
+        """Where the inputs are cut over devices, their products are added up, unless the caller will do it."""
         weight = self.stored()
         if isinstance(weight, Quantised):
-            return matmul(self.operand(x), weight, backend=backend)
-        return contract("ti,oi->to", x, weight, x.dtype)
+            out = self.result(matmul(self.operand(x), weight, backend=backend))
+        else:
+            out = contract("ti,oi->to", x, weight, x.dtype)
+        return total(out, self.axes[-1]) if summed else out
 
 
 class Float32Linear(Matrix):
@@ -33,7 +39,7 @@ class Float32Linear(Matrix):
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         weight = self.stored()
         if isinstance(weight, Quantised):
-            return matmul(x.astype(jnp.float32), weight, backend="xla")  # The kernels take no float32.
+            return self.result(matmul(x.astype(jnp.float32), weight, backend="xla"))  # The kernels take no float32.
         if weight.dtype == x.dtype:
             return contract("ti,oi->to", x, weight)
         # Three bfloat16 terms add up to a float32 weight exactly, and keep the product on the tensor cores.

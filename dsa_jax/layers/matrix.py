@@ -7,8 +7,9 @@ from jaxtyping import Array, Float
 
 from checkpoints_convert.quantisation import Storage, layout
 from dsa_jax.layers.params import param
-from dsa_jax.sharding import Axes
-from pallas_kernels.formats import Quantised, Rounded, expand
+from dsa_jax.layers.straddle import Straddle
+from dsa_jax.sharding import ONE_DEVICE, Axes, Parallel
+from pallas_kernels.formats import BLOCK, Quantised, Rounded, expand
 
 
 class Matrix(nnx.Module):
@@ -16,21 +17,40 @@ class Matrix(nnx.Module):
 
     def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, axes: Axes = ()) -> None:
         self.shape, self.quantised, self.power_of_two = shape, False, False
+        self.axes = (*axes, *[None] * (len(shape) - len(axes)))
+        self.straddle: Straddle | None = None
         self.weight = param(shape, dtype, axes, std=shape[-1] ** -0.5)
 
-    def quantise(self, storage: Storage, power_of_two: bool) -> None:
+    def quantise(self, storage: Storage, power_of_two: bool, parallel: Parallel = ONE_DEVICE) -> None:
         """Change how a matrix that is still abstract is stored. `power_of_two` is for its inputs' scales."""
         values, scales = layout(storage, self.shape)
         self.quantised, self.power_of_two = True, power_of_two
-        self.weight = param(*values, self.weight.axes, std=self.weight.std)
-        self.scale = param(*scales, self.weight.axes)
+        value_axes = scale_axes = self.weight.axes
+        for dim in (-1,) if storage == "fp4" else (-1, -2):
+            axis, parts = self.axes[dim], parallel.size(self.axes[dim])
+            if axis and parts > 1 and self.shape[dim] // parts % BLOCK:
+                self.straddle, scale_axes = Straddle(axis, dim, self.shape[dim] // parts, parts), self.axes[:dim]
+                value_axes = scale_axes if values[0][dim] % parts else value_axes
+        self.weight = param(*values, value_axes, std=self.weight.std)
+        self.scale = param(*scales, scale_axes)
 
     def stored(self) -> Array | Quantised:
-        return Quantised(self.weight[...], self.scale[...]) if self.quantised else self.weight[...]
+        """The matrix of a product, whose other side comes from `operand` and whose outputs go through `result`."""
+        if not self.quantised:
+            return self.weight[...]
+        stored = Quantised(self.weight[...], self.scale[...])
+        return self.straddle.matrix(stored) if self.straddle else stored
 
     def expanded(self, dtype: DTypeLike) -> Array:
-        return expand(self.stored(), dtype)
+        matrix = expand(self.stored(), dtype)
+        return self.straddle.own(matrix, self.straddle.dim) if self.straddle else matrix
 
     def operand(self, x: Float[Array, "rows inputs"]) -> Array | Rounded:
         """`x` as it enters a product: in E4M3 if the matrix is quantised, except that float32 rounds nothing."""
-        return Rounded.of(x, self.power_of_two) if self.quantised and x.dtype != jnp.float32 else x
+        rounds = self.quantised and x.dtype != jnp.float32
+        if self.straddle and self.straddle.dim == -1:
+            return self.straddle.rounded(x, self.power_of_two) if rounds else self.straddle.inputs(x)
+        return Rounded.of(x, self.power_of_two) if rounds else x
+
+    def result(self, product: Array) -> Float[Array, "rows outputs"]:
+        return self.straddle.own(product, 1) if self.straddle and self.straddle.dim == -2 else product

@@ -1,5 +1,7 @@
 """Feed-forward layers: a SwiGLU MLP, and a mixture of experts with its routers."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,7 +9,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.collectives import total
 from dsa_jax.config import Config, MoeConfig
+from dsa_jax.layers.dispatch import mix
 from dsa_jax.layers.linear import Float32Linear, Linear
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.params import param
@@ -29,8 +33,11 @@ class Mlp(nnx.Module):
         self.down = Linear(width, hidden, dtype, [None, "mlp"])
         self.limit = limit
 
-    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        return self.down(swiglu(self.gate(x, state.backend), self.up(x, state.backend), self.limit), state.backend)
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], state: State, *, summed: bool = True
+    ) -> Float[Array, "tokens hidden"]:
+        inner = swiglu(self.gate(x, state.backend), self.up(x, state.backend), self.limit)
+        return self.down(inner, state.backend, summed=summed)
 
 
 class Router(nnx.Module):
@@ -69,8 +76,8 @@ def _choose(scores: Float[Array, "tokens experts"], config: MoeConfig) -> Int[Ar
 class Experts(nnx.Module):
     def __init__(self, config: MoeConfig, hidden: int, dtype: DTypeLike) -> None:
         # Gate and up have an axis of their own, so that no block of scales spans both, whatever the width.
-        self.gate_up = Matrix((config.experts, 2, config.width, hidden), dtype, ["experts"])
-        self.down = Matrix((config.experts, hidden, config.width), dtype, ["experts"])
+        self.gate_up = Matrix((config.experts, 2, config.width, hidden), dtype, ["experts", None, "expert_mlp"])
+        self.down = Matrix((config.experts, hidden, config.width), dtype, ["experts", None, "expert_mlp"])
         self.limit = config.swiglu_limit
 
     def __call__(
@@ -82,7 +89,7 @@ class Experts(nnx.Module):
     ) -> Float[Array, "rows hidden"]:
         """Each expert takes the next `sizes[expert]` of `tokens`."""
         gate_up = grouped_matmul(self.gate_up.operand(x)[tokens], self.gate_up.stored(), sizes, backend=backend)
-        gate, up = jnp.split(gate_up, 2, axis=-1)
+        gate, up = map(self.gate_up.result, jnp.split(gate_up, 2, axis=-1))
         inner = self.down.operand(swiglu(gate, up, self.limit))
         return grouped_matmul(inner, self.down.stored(), sizes, backend=backend)
 
@@ -96,14 +103,7 @@ class Moe(nnx.Module):
         self.shared = Mlp(hidden, moe.shared_width, dtype, moe.swiglu_limit)
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        config = self.config
         chosen, weights = self.router(x, state.tokens)
-        # Padding sorts after the last expert, so it reads no weights.
-        experts = jnp.where(state.real[:, None], chosen, config.experts).ravel()
-        order = jnp.argsort(experts)
-        sizes = jnp.bincount(experts, length=config.experts)
-        out = self.experts(x, order // config.active, sizes, state.backend)
-
-        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-        routed = (out[place.reshape(chosen.shape)] * weights[..., None]).sum(1)
-        return (jnp.where(state.real[:, None], routed, 0) + self.shared(x, state)).astype(x.dtype)
+        chosen = jnp.where(state.real[:, None], chosen, self.config.experts)
+        routed = mix(partial(self.experts, backend=state.backend), x, chosen, weights, self.config.experts)
+        return total((routed + self.shared(x, state, summed=False)).astype(x.dtype), "mlp")

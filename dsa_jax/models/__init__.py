@@ -1,5 +1,7 @@
 """One short file a family. A model is built abstract; `dsa_jax.checkpoint` fills it."""
 
+import logging
+
 from dsa_jax.config import Config, MlaConfig, V4Config
 from dsa_jax.layers.params import Precision
 from dsa_jax.models.base import Model
@@ -10,10 +12,14 @@ from dsa_jax.sharding import ONE_DEVICE, Parallel
 
 __all__ = ["Model", "build", "exchange_bytes"]
 
+logger = logging.getLogger(__name__)
+
 
 def build(config: Config, precision: Precision, parallel: Parallel = ONE_DEVICE, draft: bool = False) -> Model:
     """`draft` adds the checkpoint's MTP block."""
     check(config, parallel)
+    if parallel.context and parallel.size("heads") == 1:
+        logger.warning("enable_dsa_prefill_context_parallel has no effect: a rank has one device; raise tp_size")
     if draft and config.drafter != "mtp":
         why = "has a DSpark drafter, which is not supported" if config.drafter else "has num_nextn_predict_layers=0"
         raise ValueError(f"speculative_num_steps needs an MTP block, but the config {why}; use speculative_num_steps=0")

@@ -3,8 +3,9 @@
 from abc import abstractmethod
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from dsa_jax import collectives
 from dsa_jax.cache import Cache
 from dsa_jax.config import Config
 from dsa_jax.layers.linear import Float32Linear
@@ -19,14 +20,27 @@ class Model(nnx.Module):
         self.config, self.precision, self.parallel = config, precision, parallel
         self.embed = param((config.vocab_size, config.hidden_size), precision.dtype, ["vocab"], std=1.0)
         self.norm = RmsNorm(config.hidden_size, config.eps)
-        self.head = Float32Linear(config.hidden_size, config.vocab_size, precision.dtype, ["vocab"])
+        self.head = Float32Linear(config.hidden_size, config.vocab_size, precision.dtype, [parallel.head_axis])
 
     @abstractmethod
     def __call__(self, state: State) -> Float[Array, "tokens ... hidden"]:
         """The residual stream after the last layer. The head is apart, since most tokens need no logits."""
 
     def logits(self, hidden: Float[Array, "tokens ... hidden"]) -> Float[Array, "tokens vocab"]:
-        return self.head(self.norm(hidden))
+        return self.unembedded(self.norm(hidden))
+
+    def embedded(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        table = self.embed[...]
+        if collectives.parts("vocab") == 1:
+            return table[tokens]
+        rows = tokens - collectives.index("vocab") * len(table)
+        return collectives.total(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False), "vocab")
+
+    def unembedded(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+        if self.parallel.dp_lm_head:
+            return collectives.gather(self.head(x), "vocab", 1)
+        everyones = self.head(collectives.gather(x, "peers"))
+        return collectives.gather(collectives.exchange(everyones, "peers", split=0, join=1), "vocab", 1)
 
     @abstractmethod
     def speculate(

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from dsa_jax.config import MlaConfig
+from dsa_jax.context_state import split_queries
 from dsa_jax.layers.linear import Float32Linear
 from dsa_jax.layers.mla import Mla
 from dsa_jax.layers.moe import Mlp, Moe
@@ -57,16 +58,18 @@ class DeepseekV3(Model):
             self.draft = Draft(config, precision)
 
     def __call__(self, state: State) -> Float[Array, "tokens hidden"]:
-        x = self.embed[...][state.tokens]
+        state = split_queries(state, self.parallel.context)
+        x = self.embedded(state.tokens)
         for layer in self.layers:
             x = layer(x, state)
         return x
 
     def speculate(self, hidden: Array, state: State, *, drafted: bool = False) -> Float[Array, "tokens hidden"]:
+        state = split_queries(state, self.parallel.context)
         # As in SGLang, the block is given what the head would be, after either final norm.
-        hidden = self.draft(self.embed[...][state.tokens], hidden if drafted else self.norm(hidden), state)
+        hidden = self.draft(self.embedded(state.tokens), hidden if drafted else self.norm(hidden), state)
         state.selections.pop(self.config.num_layers, None)
         return hidden
 
     def draft_logits(self, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
-        return self.head(hidden)
+        return self.unembedded(hidden)

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from dsa_jax.config import V4Config
+from dsa_jax.context_state import split_queries
 from dsa_jax.layers.compressed_attention import CompressedAttention
 from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Streams
 from dsa_jax.layers.linear import Linear
@@ -67,7 +68,8 @@ class DeepseekV4(Model):
             self.draft = Draft(config, precision)
 
     def __call__(self, state: State) -> Streams:
-        streams = jnp.repeat(self.embed[...][state.tokens][:, None], self.streams, axis=1)
+        state = split_queries(state, self.parallel.context)
+        streams = jnp.repeat(self.embedded(state.tokens)[:, None], self.streams, axis=1)
         for layer in self.layers:
             streams = layer(streams, state)
         return streams
@@ -76,7 +78,7 @@ class DeepseekV4(Model):
         return super().logits(self.head_hc(hidden))
 
     def speculate(self, hidden: Streams, state: State, *, drafted: bool = False) -> Streams:
-        return self.draft(self.embed[...][state.tokens], hidden, state)
+        return self.draft(self.embedded(state.tokens), hidden, split_queries(state, self.parallel.context))
 
     def draft_logits(self, hidden: Streams) -> Float[Array, "tokens vocab"]:
-        return self.head(self.draft.norm(self.draft.head_hc(hidden)))
+        return self.unembedded(self.draft.norm(self.draft.head_hc(hidden)))

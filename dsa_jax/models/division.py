@@ -1,10 +1,12 @@
-"""Whether a model divides by a mesh."""
+"""Whether a model divides by a mesh, and the memory that dividing it takes."""
 
 from dataclasses import replace
+from typing import cast
 
 import jax.numpy as jnp
 
 from dsa_jax.config import Config, MlaConfig, V4Config
+from dsa_jax.layers.dispatch import capacity
 from dsa_jax.layers.params import Precision
 from dsa_jax.sharding import Parallel, divisors, either
 
@@ -22,6 +24,8 @@ def check(config: Config, parallel: Parallel) -> None:
     ranks = parallel.size("peers")
     sizes = [tp for tp in range(ranks, ranks * config.heads + 1, ranks) if not _fault(config, _resized(parallel, tp))]
     advice = f"tp_size={either(sizes)}, with an ep_size that divides it" if sizes else "tp_size=1 and dp_size=1"
+    if parallel.dp_attention and not _fault(config, replace(parallel, dp_lm_head=True)):
+        advice = "enable_dp_lm_head=True"
     raise ValueError(f"tp_size={parallel.tp} {fault}; use {advice}")
 
 
@@ -38,7 +42,7 @@ def _fault(config: Config, parallel: Parallel) -> str | None:
     cuts += [
         ("the shared experts' moe_intermediate_size", config.moe.shared_width, "mlp"),
         ("moe_intermediate_size", config.moe.width, "expert_mlp"),
-        ("vocab_size", config.vocab_size, "vocab" if parallel.dp_lm_head else "replica_vocab"),
+        ("vocab_size", config.vocab_size, parallel.head_axis),
     ]
     for key, value, axis in cuts:
         if value % parallel.size(axis):
@@ -48,6 +52,16 @@ def _fault(config: Config, parallel: Parallel) -> str | None:
 
 def exchange_bytes(config: Config, precision: Precision, parallel: Parallel, tokens: int) -> int:
     """The most that a device holds in buffers for exchanges, in a step of `tokens` tokens a rank."""
-    if parallel.tp == 1:
-        return 0
-    return 4 * tokens * config.moe.active * config.hidden_size * jnp.dtype(precision.dtype).itemsize
+    item, hidden, moe = jnp.dtype(precision.dtype).itemsize, config.hidden_size, config.moe
+    pooled = tokens * parallel.size("pooled_tokens")
+    rows = -(-pooled // parallel.size("sent_tokens")) * moe.active
+    experts = (pooled * hidden * (item + 4)) if parallel.tp > 1 else 0
+    if parallel.ep > 1 or pooled > tokens:
+        arriving = parallel.ep * capacity(rows, parallel.ep) if parallel.ep > 1 else rows
+        # A row as it is sent, sorted, computed and returned, and its activations inside an expert.
+        experts += (arriving * (4 * hidden + 3 * moe.width // parallel.size("expert_mlp")) + rows * hidden) * item
+    attention = 0
+    if parallel.context and (devices := parallel.size("heads")) > 1:
+        dim = config.head_dim if isinstance(config, V4Config) else cast(MlaConfig, config).kv_rank + config.rope.dim
+        attention = 4 * (tokens + 2 * devices) * config.heads // devices * dim * item
+    return max(experts, attention)

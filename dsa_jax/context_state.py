@@ -1,0 +1,71 @@
+"""Context-parallel prefill: a rank's devices each select and attend for a share of its tokens, with all heads."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dsa_jax import collectives
+from dsa_jax.cache import Cache, Paged, Ring
+from dsa_jax.paged_state import PagedState
+from dsa_jax.sharding import ContextMode
+from dsa_jax.state import State
+from pallas_kernels.arrays import round_up
+from pallas_kernels.sparse_attention import Source, attend
+
+
+def split_queries(state: State, mode: ContextMode | None) -> State:
+    if mode and isinstance(state, PagedState) and not state.batch.decode and collectives.parts("heads") > 1:
+        return ContextState(state, mode)
+    return state
+
+
+def shares(tokens: int, devices: int, mode: ContextMode) -> np.ndarray:
+    """Each device's tokens, in order. Numbers from `tokens` on are padding."""
+    numbers = np.arange(round_up(tokens, 2 * devices))
+    if mode == "round-robin-split":
+        return numbers.reshape(-1, devices).T
+    early, late = numbers.reshape(2, devices, -1)  # Later tokens see more, so the first block is paired with the last.
+    return np.concatenate([early, late[::-1]], axis=1)
+
+
+class ContextState:
+    """Every device computes and stores all new rows, as with plain TP, so `whole` does all but select and attend."""
+
+    def __init__(self, whole: PagedState, mode: ContextMode) -> None:
+        self.tokens, self.positions, self.real = whole.tokens, whole.positions, whole.real
+        self.backend, self.selections = whole.backend, whole.selections
+        self.whole, self.store, self.group = whole, whole.store, whole.group
+        batch, count = whole.batch, len(whole.tokens)
+        dealt = shares(count, collectives.parts("heads"), mode)
+        self.dealt, self.back = np.minimum(dealt.ravel(), count - 1), np.argsort(dealt.ravel())[:count]
+        own = jnp.asarray(dealt)[collectives.index("heads")]
+        self.own = jnp.minimum(own, count - 1)  # Padding repeats the last token, and its results are dropped.
+        per_token = {name: getattr(batch, name)[self.own] for name in ("tokens", "positions", "requests")}
+        self.part = PagedState(replace(batch, **per_token), whole.caches, whole.backend, whole.indexer_path)
+
+    def select(self, cache: Cache[Paged], q: Array, weights: Array, k: int) -> Array:
+        return collectives.gather(self.part.select(cache, q[self.own], weights[self.own], k), "heads")[self.back]
+
+    def attend(
+        self,
+        q: Array,
+        *,
+        scale: float,
+        value_dim: int,
+        entries: Cache[Paged] | None = None,
+        selection: Array | None = None,
+        window: tuple[Cache[Ring], Array] | None = None,
+        sink: Array | None = None,
+    ) -> Array:
+        sources = [self._share(source) for source in self.whole.sources(entries, selection, window)]
+        q = collectives.exchange(q[self.dealt], "heads", split=0, join=1)
+        sink = None if sink is None else collectives.gather(sink, "heads")
+        mixed = attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+        return collectives.exchange(mixed, "heads", split=1, join=0)[self.back]
+
+    def _share(self, source: Source) -> Source:
+        indices = None if source.indices is None else source.indices[self.own]
+        pages = source.pages and replace(source.pages, requests=self.part.batch.requests)
+        return replace(source, indices=indices, lengths=source.lengths[self.own], pages=pages)
