@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+LANES = 128  # Of a TPU's vectors, and of the tiles in which it stores arrays.
+
 
 @partial(jax.jit, static_argnums=(0, 3), inline=True)
 def contract(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:

@@ -1,6 +1,7 @@
 """FP8 and FP4: quantised matrices, rounded activations, and the layouts of cache rows."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.arrays import contract, pad_to, round_up
+from pallas_kernels.arrays import LANES, contract, pad_to, round_up
 
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
@@ -128,6 +129,7 @@ def as_values(keys: Array) -> Array:
 @dataclass(frozen=True)
 class Format:
     dim: int
+    align: ClassVar[int] = 1  # A pool's rows are a multiple of this.
 
     @property
     def parts(self) -> tuple[ShapeDtypeStruct, ...]:
@@ -219,3 +221,65 @@ class Fp8Rows(Format):
         scales = from_e8m0(exponents)
         head = values.view(FP8).astype(jnp.float32) * jnp.repeat(scales, self.block, -1)[..., : self.fp8_dim]
         return jnp.concatenate([head.astype(jnp.bfloat16), rope.view(jnp.bfloat16)], axis=-1)
+
+
+@dataclass(frozen=True)
+class TpuPlain(Plain):
+    """Padded to whole lanes. XLA would otherwise store the pool transposed, and copy it for every kernel."""
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        return (ShapeDtypeStruct((round_up(self.dim, LANES),), self.dtype),)
+
+    def encode(self, x: Array) -> Stored:
+        return (pad_to(x.astype(self.dtype), round_up(self.dim, LANES), -1),)
+
+    def decode(self, stored: Stored) -> Array:
+        return stored[0][..., : self.dim]
+
+
+@dataclass(frozen=True)
+class TpuIndexKeys(IndexKeys):
+    align: ClassVar[int] = 8 * LANES  # XLA copies a pool of scales that does not fill its last tile.
+
+
+@dataclass(frozen=True)
+class TpuFp8Rows(Fp8Rows):
+    """The same values in 16-bit words, since XLA on a TPU copies a whole pool of wide bytes to change one row of it.
+
+    The first half of the E4M3 values are the words' low bytes, and the second half their high bytes. A last 128 words
+    hold the RoPE values and then the scales, in bfloat16, turned so that channel c is in lane c % 128.
+    """
+
+    def __post_init__(self) -> None:
+        if self.rope_dim + self.blocks > LANES:
+            raise ValueError(f"a TPU's FP8 rows cannot hold {self.rope_dim} RoPE channels; use a bfloat16 cache")
+
+    @property
+    def plane(self) -> int:
+        return round_up(self.fp8_dim, 2 * LANES) // 2
+
+    @property
+    def parts(self) -> tuple[ShapeDtypeStruct, ...]:
+        return (ShapeDtypeStruct((self.plane + LANES,), jnp.uint16),)
+
+    def encode(self, x: Array) -> Stored:
+        head, rope = jnp.split(x, [self.fp8_dim], axis=-1)
+        values, scales = quantise(pad_to(head, self.blocks * self.block, -1).reshape(*x.shape[:-1], -1, self.block))
+        values = values.reshape(*x.shape[:-1], -1)[..., : self.fp8_dim].view(jnp.uint8).astype(jnp.uint16)
+        low, high = jnp.split(pad_to(values, 2 * self.plane, -1), 2, axis=-1)
+        tail = pad_to(jnp.concatenate([rope, scales], -1, jnp.bfloat16), LANES, -1).view(jnp.uint16)
+        return (jnp.concatenate([low | high << 8, jnp.roll(tail, self.fp8_dim, -1)], -1),)
+
+    def decode(self, stored: Stored) -> Array:
+        words, tail = jnp.split(stored[0], [self.plane], axis=-1)
+        values = jnp.concatenate([words & 255, words >> 8], -1).astype(jnp.uint8).view(FP8)[..., : self.fp8_dim]
+        rope, scales = jnp.split(jnp.roll(tail, -self.fp8_dim, -1).view(jnp.bfloat16), [self.rope_dim], axis=-1)
+        head = values.astype(jnp.float32) * jnp.repeat(scales[..., : self.blocks], self.block, -1)[..., : self.fp8_dim]
+        return jnp.concatenate([head.astype(jnp.bfloat16), rope], axis=-1)
+
+
+def for_tpu[F: Format](layout: F) -> F:
+    """The layout in which a TPU keeps the same values."""
+    kinds: dict[type, type] = {Plain: TpuPlain, IndexKeys: TpuIndexKeys, Fp8Rows: TpuFp8Rows}
+    return kinds.get(type(layout), type(layout))(**vars(layout))

@@ -6,7 +6,7 @@ from pallas_kernels.arrays import as_int32, check_shapes
 from pallas_kernels.dispatch import Backend, choose, uninterpretable
 from pallas_kernels.formats import Quantised, Rounded
 from pallas_kernels.grouped_matmul import gpu, gpu_quantised, reference, xla
-from pallas_kernels.matmul import gpu_kernel
+from pallas_kernels.matmul import gpu_kernel, tpu
 
 
 def grouped_matmul(
@@ -28,11 +28,13 @@ def grouped_matmul(
         obstacle = gpu_kernel.obstacle(x, weights) or uninterpretable(interpret)
     else:
         obstacle = gpu.obstacle(x, weights)
-    match choose("grouped_matmul", backend, obstacle):
+    match choose("grouped_matmul", backend, obstacle, tpu.obstacle(x)):
         case "gpu" if isinstance(weights, Quantised):
             return gpu_quantised.grouped_matmul(x, weights, sizes)
         case "gpu":
             return gpu.grouped_matmul(x, weights, sizes, interpret)
+        case "tpu":
+            return tpu.grouped_matmul(x, weights, sizes, interpret)
         case "xla":
             return xla.grouped_matmul(x, weights, sizes)
     return reference.grouped_matmul(x, weights, sizes)

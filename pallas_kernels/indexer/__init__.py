@@ -1,6 +1,8 @@
 """The lightning indexer: logits, and the selection that they lead to."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -9,11 +11,12 @@ from pallas_kernels import topk
 from pallas_kernels.arrays import as_int32, check_shapes, map_tiles
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import as_values
-from pallas_kernels.indexer import gpu, reference, xla
+from pallas_kernels.indexer import gpu, reference, tpu, xla
 from pallas_kernels.indexer.gather import GatherPlan
 from pallas_kernels.paging import Pages
 
 SCORE_BYTES = 2**30  # The most that `select` holds of scores at once.
+MERGED = "it is merged into the XLA indexer"
 
 
 def index_logits(
@@ -38,9 +41,11 @@ def index_logits(
     )
     key_scales, weights = jnp.asarray(key_scales, jnp.float32), jnp.asarray(weights, jnp.float32)
     lengths = jnp.clip(lengths, 0, len(keys))
-    match choose("indexer", backend, gpu.obstacle(q, keys)):
+    match choose("indexer", backend, gpu.obstacle(q, keys), tpu.obstacle(q)):
         case "gpu":
             return gpu.index_logits(q, keys, key_scales, weights, lengths, interpret=interpret)
+        case "tpu":
+            return tpu.index_logits(q, keys, key_scales, weights, lengths, interpret=interpret)
         case "xla":
             return xla.index_logits(q, keys, key_scales, weights, lengths)
     return reference.index_logits(as_values(q), as_values(keys), key_scales, weights)
@@ -62,9 +67,9 @@ def select(
 
     The requests that `plan` serves are scored in contiguous memory and the others in their pages, with equal results.
     """
-    chosen = choose("indexer", backend, gpu.obstacle(q, keys, pages))
+    chosen = choose("indexer", backend, gpu.obstacle(q, keys, pages), tpu.obstacle(q, pages))
     if chosen == "xla":
-        choose("topk", backend, "it is merged into the XLA indexer")
+        choose("topk", backend, MERGED, MERGED)
         # XLA gains nothing from the copy, and would make it at the page table's full width.
         return xla.select(q, keys, key_scales, weights, lengths, k, pages, plan if plan and plan.forced else None)
     if chosen == "reference":
@@ -72,11 +77,15 @@ def select(
         scores = reference.index_logits(as_values(q), as_values(keys[rows]), key_scales[rows], weights)
         return topk.top_k(scores, lengths, k, backend=backend)
 
-    gathered = gpu.gather(keys, key_scales, plan, pages)
+    logits: Callable[..., Array]
+    if chosen == "tpu":  # It copies whole pages to VMEM either way, so it has no use for the plan.
+        logits, width = tpu.index_logits, tpu.padded_width(pages.capacity)
+    else:
+        logits, width = partial(gpu.index_logits, gathered=gpu.gather(keys, key_scales, plan, pages)), pages.capacity
 
     def tile(per_token: tuple[Array, Array, Array, Array]) -> Array:
         q, weights, lengths, requests = per_token
-        scores = gpu.index_logits(q, keys, key_scales, weights, lengths, replace(pages, requests=requests), gathered)
+        scores = logits(q, keys, key_scales, weights, lengths, replace(pages, requests=requests))
         return topk.top_k(scores, lengths, k, backend=backend)
 
-    return map_tiles(tile, (q, weights, lengths, pages.requests), SCORE_BYTES // (4 * pages.capacity))
+    return map_tiles(tile, (q, weights, lengths, pages.requests), SCORE_BYTES // (4 * width))

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.arrays import check_shapes
 from pallas_kernels.dispatch import Backend, choose, uninterpretable
 from pallas_kernels.formats import Quantised, Rounded
-from pallas_kernels.matmul import gpu, gpu_kernel, reference, xla
+from pallas_kernels.matmul import gpu, gpu_kernel, reference, tpu, xla
 
 
 def matmul(
@@ -13,9 +13,11 @@ def matmul(
 ) -> Float[Array, "rows outputs"]:
     """`x @ weight.T`, in the type of `x`. Rounded rows give bfloat16."""
     check_shapes("matmul", x=(x, "rows inputs"), weight=(weight, "outputs inputs"))
-    match choose("matmul", backend, gpu_kernel.obstacle(x, weight) or uninterpretable(interpret)):
+    match choose("matmul", backend, gpu_kernel.obstacle(x, weight) or uninterpretable(interpret), tpu.obstacle(x)):
         case "gpu":
             return gpu.matmul(x, weight)
+        case "tpu":
+            return tpu.matmul(x, weight, interpret)
         case "xla":
             return xla.matmul(x, weight)
     return reference.matmul(x, weight)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.arrays import as_int32, check_shapes
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import Plain
-from pallas_kernels.sparse_attention import gpu, reference, xla
+from pallas_kernels.sparse_attention import gpu, reference, tpu, xla
 from pallas_kernels.sparse_attention.source import Source
 
 
@@ -60,9 +60,11 @@ def attend(
 ) -> Float[Array, "tokens heads value_dim"]:
     """`sparse_attention` over several sources, paged or not and in any row format, under one softmax."""
     sink = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sink is None else jnp.asarray(sink, jnp.float32)
-    match choose("sparse_attention", backend, gpu.obstacle(q, sources, value_dim)):
+    match choose("sparse_attention", backend, gpu.obstacle(q, sources, value_dim), tpu.obstacle(q, sources)):
         case "gpu":
             return gpu.attend(q, sources, sink, float(scale), value_dim, interpret)
+        case "tpu":
+            return tpu.attend(q, sources, sink, float(scale), value_dim, interpret)
         case "xla":
             return xla.attend(q, sources, sink, float(scale), value_dim)
     return reference.attend(q, sources, sink, scale, value_dim)

@@ -3,17 +3,33 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.dispatch import device_obstacle
+from pallas_kernels.dispatch import device_obstacle, tpu_generation
+from pallas_kernels.formats import for_tpu
 
 ON_HOPPER = device_obstacle() is None
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 GPU = {"backend": "gpu", "interpret": not ON_HOPPER}
+TPU = {"backend": "tpu", "interpret": not tpu_generation()}
 PLAIN = [pytest.param({"backend": name}, id=name) for name in ("reference", "xla")]
-every_backend = pytest.mark.parametrize("how", [*PLAIN, pytest.param(GPU, id="gpu")])
-# For kernels that cannot be interpreted, and cases too large for the interpreter.
-compiled_backends = pytest.mark.parametrize("how", [*PLAIN, pytest.param(GPU, id="gpu", marks=needs_hopper)])
+every_backend = pytest.mark.parametrize("how", [*PLAIN, pytest.param(GPU, id="gpu"), pytest.param(TPU, id="tpu")])
+# For GPU kernels that cannot be interpreted.
+_COMPILED = [*PLAIN, pytest.param(GPU, id="gpu", marks=needs_hopper)]
+compiled_gpu = pytest.mark.parametrize("how", [*_COMPILED, pytest.param(TPU, id="tpu")])
+# For large cases, over which the TPU interpreter takes long.
+compiled_backends = pytest.mark.parametrize("how", [*_COMPILED, pytest.param(TPU, id="tpu", marks=pytest.mark.slow)])
+
+
+def layout_for(how, layout):
+    return for_tpu(layout) if how["backend"] == "tpu" else layout
+
+
+def interpreting(how):
+    """For functions that take no `interpret`."""
+    interpret = how == {"backend": "tpu", "interpret": True}
+    return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True) if interpret else None)
 
 
 def f64(x):

@@ -39,7 +39,7 @@ def test_auto_says_why(monkeypatch, device, q, backend, reason):
     [
         (lambda: attention(q=Q[:, :5], backend="gpu"), "5 heads.*use 'xla'"),
         (lambda: attention(backend="cuda"), "'cuda' is unknown"),
-        (lambda: attention(backend="tpu"), "no Pallas TPU kernels"),
+        (lambda: attention(indices=np.zeros((2, 2**15), int), backend="tpu"), "32768 indices.*use 'xla'"),
         (lambda: attention(q=Q[0]), r"q must be \[tokens, heads, dim\]"),
         (lambda: attention(kv=KV[:, :64]), "kv has dim=64"),
         (lambda: attention(kv=KV[:0]), "kv has no rows"),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import compiled_backends, f64, lower_for_cuda, relative_error
+from backends import PLAIN, TPU, compiled_backends, compiled_gpu, f64, lower_for_cuda, relative_error
 
 from pallas_kernels.formats import FP8, Quantised, Rounded
 from pallas_kernels.grouped_matmul import grouped_matmul
@@ -72,7 +72,7 @@ def test_grouped(how, fp4, rows, inputs):
     assert_rows_close(grouped_matmul(x, weights, sizes, **how), np.concatenate(expected))
 
 
-@compiled_backends
+@compiled_gpu
 def test_every_fp4_code_under_scales_far_apart(how):
     rng = np.random.default_rng(0)
     codes, exponents = rng.integers(0, 16, (128, 128), np.uint8), rng.integers(120 - 14, 121, (128, 4), np.uint8)
@@ -81,19 +81,19 @@ def test_every_fp4_code_under_scales_far_apart(how):
     np.testing.assert_array_equal(f64(found).T, E2M1[codes] * 2.0 ** (exponents - 127.0).repeat(32, 1))
 
 
-@compiled_backends
+@compiled_gpu
 def test_rounding_survives_compilation(how):
     x, weight = jnp.full((2, 128), 1.0546875, jnp.bfloat16), Quantised(jnp.eye(128, dtype=FP8), jnp.ones((1, 1)))
     assert (jax.jit(lambda x, weight: matmul(Rounded.of(x, True), weight, **how))(x, weight) == 1).all()
 
 
 @formats
-@pytest.mark.parametrize("backend", ["reference", "xla"])
-def test_float32_rows_round_nothing(backend, fp4, monkeypatch):
+@pytest.mark.parametrize("how", [*PLAIN, pytest.param(TPU, id="tpu")])
+def test_float32_rows_round_nothing(how, fp4, monkeypatch):
     monkeypatch.setattr(xla, "TILE_VALUES", 2**16)  # Two whole tiles and a short one.
     rng = np.random.default_rng(0)
     x, (weight, exact) = rng.normal(size=(5, 224)).astype(np.float32), random_weights(rng, (576, 224), fp4)
-    assert relative_error(matmul(x, weight, backend=backend), x @ exact.T) < 1e-6
+    assert relative_error(matmul(x, weight, **how), x @ exact.T) < 1e-6
 
 
 def abstract(rows, shape, fp4):

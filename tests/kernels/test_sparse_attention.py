@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import compiled_backends, every_backend, f64, lower_for_cuda, needs_hopper, relative_error
+from backends import PLAIN, TPU, compiled_backends, every_backend, f64, layout_for, lower_for_cuda, needs_hopper, relative_error
 
 import pallas_kernels as pk
 from pallas_kernels.formats import Fp8Rows, Plain
@@ -63,13 +63,13 @@ def test_many_tokens_and_long_lists(how, tokens, heads, dim, k, with_sink):
     check_indexed(how, tokens, heads, dim, k, with_sink)
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla"])
-def test_float32_rounds_nothing(backend):
-    check_indexed({"backend": backend}, 5, 4, 520, 600, True, np.float32, 1e-5)
+@pytest.mark.parametrize("how", [*PLAIN, pytest.param(TPU, id="tpu", marks=pytest.mark.slow)])
+def test_float32_rounds_nothing(how):
+    check_indexed(how, 5, 4, 520, 600, True, np.float32, 1e-5)
 
 
 def check_two_sources(how, layout, tokens, selected):
-    rng = np.random.default_rng(tokens)
+    rng, layout = np.random.default_rng(tokens), layout_for(how, layout)
     q = rng.normal(size=(tokens, 16, layout.dim)).astype(BF16)
     # Channels of very different sizes, so that blocks have their own scales and some values are subnormal.
     sizes = np.repeat(2.0 ** rng.integers(-3, 2, 9), 64)[: layout.dim] * rng.choice([1, 1, 1e-5], layout.dim)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import compiled_backends, lower_for_cuda
+from backends import compiled_backends, compiled_gpu, lower_for_cuda
 
 import pallas_kernels as pk
 
@@ -65,7 +65,7 @@ def test_lowers_for_cuda(rows, width, k):
     assert "mosaic_gpu" in lower_for_cuda(lambda *args: pk.top_k(*args, k, backend="gpu"), *args)
 
 
-@compiled_backends
+@compiled_gpu
 def test_lengths_outside_the_row_are_cut_to_it(how):
     found = pk.top_k(np.array([[1.0, 3, 2]] * 2), np.array([-4, 99]), 4, **how)
     assert np.sort(found).tolist() == [[-1] * 4, [-1, 0, 1, 2]]

@@ -1,0 +1,136 @@
+"""The grouped and the dense matmul on a TPU, with plain, FP8 or FP4 weights.
+
+A grid step multiplies a tile of rows by some outputs of one group's matrix, and keeps the rows of that group. Only
+groups with rows get steps. Weights reach VMEM as they are stored, and are expanded there, some inputs at a time.
+JAX's own `megablox.gmm` takes no scales.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import tpu
+from pallas_kernels.arrays import LANES, pad_to, round_up
+from pallas_kernels.formats import BLOCK, FP4_BLOCK, Quantised, Rounded, expand, product_dtype
+from pallas_kernels.tiles import Tiles, cut
+from pallas_kernels.tpu import Ref, iota, span
+
+SIDE = 512  # The most rows, outputs or stored inputs of one product.
+MOST_INPUTS = 2**15
+
+
+def obstacle(x: Array | Rounded) -> str | None:
+    return f"{x.shape[1]} inputs are over {MOST_INPUTS}" if x.shape[1] > MOST_INPUTS else None
+
+
+def choose_tile(rows: int, groups: int, outputs: int, row_bytes: int, output_bytes: int) -> tuple[int, int]:
+    """Rows and outputs a step. Both are held twice and at their full length, within 3/4 of the budget."""
+    height = min(round_up(rows, 16), max(LANES, min(SIDE, pl.next_power_of_2(-(-rows // groups)))))
+    width = math.gcd(round_up(outputs, LANES), SIDE)
+    while 2 * (height * row_bytes + width * output_bytes) > tpu.vmem_budget() * 3 // 4:
+        if width > LANES and (width >= height or height <= 16):
+            width //= 2
+        else:
+            height = round_up(height // 2, 8)
+    return height, width
+
+
+def _e2m1(codes: Array) -> Array:
+    """The values of the low four bits."""
+    size = codes & 7
+    bits = jnp.where(size == 0, 0, 0x3F000000 + jnp.where(size == 1, 0, size << 22))
+    return lax.bitcast_convert_type(bits | (codes & 8) << 28, jnp.float32)
+
+
+def _kernel(tiles: Tiles, inputs: list[Ref], out: Ref, *, flipped: bool) -> None:
+    x, values, *scales = inputs
+    fp4, depth = x.shape[0] == 2, math.gcd(values.shape[1], SIDE)
+    if fp4:
+        powers = lax.bitcast_convert_type(scales[0][...].astype(jnp.int32) << 23, jnp.float32)
+        powers = (powers.T if flipped else powers).astype(jnp.bfloat16)
+
+    def expanded(step: Array) -> list[Array]:
+        stored = values[:, span(step, depth)]
+        if fp4:
+            # A product with a one-hot matrix repeats each scale over its 16 bytes.
+            shape, codes = (powers.shape[1], depth), stored.astype(jnp.int32)
+            spread = tpu.dot(powers, jnp.where((step * depth + iota(shape, 1)) >> 4 == iota(shape, 0), 1.0, 0.0))
+            return [_e2m1(codes) * spread, _e2m1(codes >> 4) * spread]
+        if not scales:
+            return [stored]
+
+        def block(i: int, j: int) -> Array:
+            scale = scales[0][0, i * (values.shape[1] // BLOCK) + step * (depth // BLOCK) + j]
+            return stored[i * BLOCK : (i + 1) * BLOCK, j * BLOCK : (j + 1) * BLOCK].astype(jnp.float32) * scale
+
+        return [jnp.block([[block(i, j) for j in range(depth // BLOCK)] for i in range(len(stored) // BLOCK)])]
+
+    def add(step: Array, total: Array) -> Array:
+        for plane, matrix in enumerate(expanded(step)):
+            total += tpu.dot(x[plane, :, span(step, depth)], matrix, transposed=True)
+        return total
+
+    total = lax.fori_loop(0, values.shape[1] // depth, add, jnp.zeros(out.shape, jnp.float32))
+    row = iota(out.shape, 0) - lax.rem(tiles.starts[pl.program_id(1)], out.shape[0])
+    mine = (row >= 0) & (row < tiles.counts[pl.program_id(1)])
+    out[...] = jnp.where(mine, total, out[...].astype(jnp.float32)).astype(out.dtype)
+
+
+@partial(jax.jit, static_argnames="interpret")
+def grouped_matmul(x: Array | Rounded, weights: Array | Quantised, sizes: Array, interpret: bool = False) -> Array:
+    (rows, inputs), outputs, result = x.shape, weights.shape[-2], product_dtype(x)
+    parts, dtype = math.prod(weights.shape[1:-2]), tpu.operand_dtype(result)
+    weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
+    fp4 = isinstance(weights, Quantised) and weights.fp4
+    values, planes = weights.values if isinstance(weights, Quantised) else expand(weights, dtype), 1 + fp4
+    depth = round_up(values.shape[2], LANES)
+    # A byte of FP4 holds an even and an odd input, so those inputs go in two planes.
+    x = pad_to(expand(x, dtype), planes * depth, 1).reshape(rows, depth, planes).transpose(2, 0, 1)
+    height, width = choose_tile(rows, len(sizes), outputs, x[:, 0].nbytes, depth * values.dtype.itemsize)
+    columns, tiles = -(-outputs // width), cut(sizes, rows, height, height)
+
+    def matrix(column: Array, step: Array, tiles: Tiles) -> tuple[Array, Array]:
+        return tiles.groups[step] * parts + lax.div(column, columns), lax.rem(column, columns)
+
+    def some_rows(step: Array, tiles: Tiles) -> Array:
+        return lax.div(jnp.minimum(tiles.starts[step], rows - 1), height)
+
+    operands = [
+        (x, pl.BlockSpec((planes, height, depth), lambda _, *at: (0, some_rows(*at), 0))),
+        (pad_to(values, depth, 2), pl.BlockSpec((None, width, depth), lambda *at: (*matrix(*at), 0))),
+    ]
+    # XLA stores an array whose last axis does not fill its lanes transposed, so this transpose moves nothing.
+    blocks = planes * depth // (FP4_BLOCK if fp4 else BLOCK)
+    flipped = blocks % LANES != 0
+    if isinstance(weights, Quantised):
+        scales = pad_to(weights.scales, blocks, 2)
+        if not fp4:
+            scales = scales.reshape(len(scales) * columns, -1)
+            operands.append(tpu.row_in_smem(scales, lambda *at: matrix(*at)[0] * columns + matrix(*at)[1]))
+        elif flipped:
+            spec = pl.BlockSpec((None, blocks, width), lambda *at: (matrix(*at)[0], 0, matrix(*at)[1]))
+            operands.append((scales.mT, spec))
+        else:
+            operands.append((scales, pl.BlockSpec((None, width, blocks), lambda *at: (*matrix(*at), 0))))
+    out = tpu.launch(
+        partial(_kernel, flipped=flipped),
+        tiles,
+        [array for array, _ in operands],
+        grid=(parts * columns, jnp.maximum((tiles.counts > 0).sum(dtype=jnp.int32), 1)),
+        in_specs=[spec for _, spec in operands],
+        out_spec=pl.BlockSpec((height, width), lambda column, *at: (some_rows(*at), column)),
+        out_type=jax.ShapeDtypeStruct((rows, parts * columns * width), dtype),
+        name="grouped_matmul",
+        interpret=interpret,
+    )
+    return out.reshape(rows, parts, -1)[..., :outputs].reshape(rows, -1).astype(result)
+
+
+@partial(jax.jit, static_argnames="interpret")
+def matmul(x: Array | Rounded, weight: Quantised, interpret: bool = False) -> Array:
+    return grouped_matmul(x, jax.tree.map(lambda part: part[None], weight), jnp.array([x.shape[0]]), interpret)
