@@ -1,0 +1,1 @@
+"""Look at what the indexer picks, change it, and train it."""

@@ -1,0 +1,57 @@
+"""A forward pass that `jax.grad` works on, and the indexer's loss."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models import Model
+from dsa_jax.research import selectors
+from dsa_jax.research.cacheless import CachelessState
+from dsa_jax.research.selectors import Selector
+
+
+class Output(NamedTuple):
+    logits: Float[Array, "tokens vocab"]
+    index_loss: Float[Array, ""]  # Averaged over tokens, and summed over layers.
+
+
+def forward(
+    model: Model, tokens: Int[ArrayLike, " tokens"], selector: Selector = selectors.indexer, k: int | None = None
+) -> Output:
+    """One sequence; use `jax.vmap` for more.
+
+    `index_loss` is the KL divergence from attention to the indexer over the entries that were read, so it is the
+    dense warm-up's loss with `selector=dense`. It moves only the indexers, and `logits` move all but them.
+    """
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 1 or not len(tokens) or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be one sequence of ids, not {tokens.dtype}{list(tokens.shape)}")
+    state = CachelessState(tokens, selector, k)
+    logits = model.logits(with_detached_indexers(model)(state))
+    return Output(logits, sum((reading.index_loss().mean() for reading in state.readings.values()), jnp.zeros(())))
+
+
+def is_indexer(path: tuple[Any, ...], variable: Any) -> bool:
+    """An NNX filter for the indexers' parameters."""
+    return "indexer" in path
+
+
+class Detached(nnx.Module):
+    def __init__(self, indexer: Any) -> None:
+        self.indexer = indexer
+
+    def __call__(self, x: Array, q_latent: Array, state: CachelessState) -> Array:
+        return self.indexer(lax.stop_gradient(x), lax.stop_gradient(q_latent), state)
+
+
+def with_detached_indexers(model: Model) -> Any:
+    """A copy that shares the arrays, in which no gradient flows from an indexer into its inputs."""
+    copy: Any = nnx.clone(model)
+    for layer in copy.layers:
+        if hasattr(layer.attention, "indexer"):
+            layer.attention.indexer = Detached(layer.attention.indexer)
+    return copy
