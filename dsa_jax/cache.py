@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.sharding import sharding, size
+from pallas_kernels.arrays import round_up
 from pallas_kernels.formats import Format, Stored
 
 
@@ -87,7 +88,7 @@ def allocate(declared: Iterable[Cache], mesh: Mesh, *, pages: int, slots: int) -
         if cache.name in arrays:
             raise ValueError(f"two caches are named {cache.name!r}")
         kind = cache.kind
-        rows = pages * kind.rows_per_page if isinstance(kind, Paged) else slots * kind.size
+        rows = round_up(pages * kind.rows_per_page, kind.format.align) if isinstance(kind, Paged) else slots * kind.size
         arrays[cache.name] = tuple(
             jnp.zeros((size(mesh, "rank"), rows, *part.shape), part.dtype, device=sharding(mesh, ["rank"]))
             for part in kind.format.parts

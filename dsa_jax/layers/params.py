@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from dsa_jax.sharding import Axes
-from pallas_kernels.formats import Format, Fp8Rows, IndexKeys, Plain
+from pallas_kernels.formats import Format, Fp8Rows, IndexKeys, Plain, for_tpu
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,15 @@ class Precision:
 
     dtype: DTypeLike
     fp8_cache: bool = False
+    tpu: bool = False  # Whether caches have a TPU's layouts.
 
     def kv_format(self, dim: int, rope_dim: int, block: int) -> Format:
-        return Fp8Rows(dim, rope_dim, block) if self.fp8_cache else Plain(dim, jnp.dtype(self.dtype))
+        layout = Fp8Rows(dim, rope_dim, block) if self.fp8_cache else Plain(dim, jnp.dtype(self.dtype))
+        return for_tpu(layout) if self.tpu else layout
 
     def index_format(self, dim: int) -> IndexKeys:
-        return IndexKeys(dim, fp8=jnp.dtype(self.dtype) != jnp.float32)
+        layout = IndexKeys(dim, fp8=jnp.dtype(self.dtype) != jnp.float32)
+        return for_tpu(layout) if self.tpu else layout
 
 
 def param(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes = (), *, mean: float = 0.0, std: float = 0.0) -> Any:

@@ -1,0 +1,44 @@
+"""Meshes by name, and a way to run a function of a model on one."""
+
+import jax
+import pytest
+from flax import nnx
+
+from dsa_jax.engine.catalogue import flatten
+from dsa_jax.engine.programs import per_rank
+from dsa_jax.sharding import Parallel, make_mesh
+
+ROUND_ROBIN, IN_SEQ = "round-robin-split", "in-seq-split"
+FLAGS = {"attention": {"dp_attention": True}, "head": {"dp_lm_head": True}}
+FLAGS |= {"robin": {"context": ROUND_ROBIN}, "seq": {"context": IN_SEQ}}
+
+
+def layout(name):
+    """From words like "tp8 dp2 ep4 attention head seq"."""
+    settings = {}
+    for word in name.split():
+        settings |= FLAGS.get(word) or {word[:2]: int(word[2:])}
+    return Parallel(**settings)
+
+
+def options(name):
+    parallel = layout(name)
+    return {
+        "tp_size": parallel.tp,
+        "dp_size": parallel.dp,
+        "ep_size": parallel.ep,
+        "enable_dp_attention": parallel.dp_attention,
+        "enable_dp_lm_head": parallel.dp_lm_head,
+        "enable_dsa_prefill_context_parallel": bool(parallel.context),
+        "dsa_prefill_cp_mode": parallel.context or ROUND_ROBIN,
+    }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def on_mesh(model, function, *arrays):
+    """`function(model, *arrays)` as the engine would run it. Arrays and results have a leading rank axis."""
+    mesh = make_mesh(model.parallel)
+    return per_rank(function, mesh, flatten(model, mesh)[0])(jax.tree.leaves(nnx.state(model)), *arrays)
