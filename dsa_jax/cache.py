@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from dsa_jax.batch import PAGE_SIZE
-from dsa_jax.sharding import sharding
+from dsa_jax.sharding import sharding, size
+from pallas_kernels.arrays import round_up
 from pallas_kernels.formats import Format, Stored
 
 
@@ -30,6 +31,7 @@ class Ring:
 
     lookback: int
     format: Format
+    spans_pages: bool = True  # If not, it holds nothing of use at a page boundary, and snapshots leave it out.
 
     @property
     def size(self) -> int:
@@ -86,9 +88,9 @@ def allocate(declared: Iterable[Cache], mesh: Mesh, *, pages: int, slots: int) -
         if cache.name in arrays:
             raise ValueError(f"two caches are named {cache.name!r}")
         kind = cache.kind
-        rows = pages * kind.rows_per_page if isinstance(kind, Paged) else slots * kind.size
+        rows = round_up(pages * kind.rows_per_page, kind.format.align) if isinstance(kind, Paged) else slots * kind.size
         arrays[cache.name] = tuple(
-            jnp.zeros((mesh.shape["dp"], rows, *part.shape), part.dtype, device=sharding(mesh, ["rank"]))
+            jnp.zeros((size(mesh, "rank"), rows, *part.shape), part.dtype, device=sharding(mesh, ["rank"]))
             for part in kind.format.parts
         )
     return Caches(arrays, declared)
