@@ -12,6 +12,7 @@ from dsa_jax.paged_state import PagedState
 from dsa_jax.sharding import ContextMode
 from dsa_jax.state import State
 from pallas_kernels.arrays import round_up
+from pallas_kernels.rows import Rows
 from pallas_kernels.sparse_attention import Source, attend
 
 
@@ -45,8 +46,9 @@ class ContextState:
         per_token = {name: getattr(batch, name)[self.own] for name in ("tokens", "positions", "requests")}
         self.part = PagedState(replace(batch, **per_token), whole.caches, whole.backend, whole.indexer_path)
 
-    def select(self, cache: Cache[Paged], q: Array, weights: Array, k: int) -> Array:
-        return collectives.gather(self.part.select(cache, q[self.own], weights[self.own], k), "heads")[self.back]
+    def select(self, cache: Cache[Paged], q: Rows, weights: Array, k: int) -> Array:
+        own = Rows(q.array()[self.own], self.backend)
+        return collectives.gather(self.part.select(cache, own, weights[self.own], k), "heads")[self.back]
 
     def attend(
         self,
@@ -56,14 +58,14 @@ class ContextState:
         value_dim: int,
         entries: Cache[Paged] | None = None,
         selection: Array | None = None,
-        window: tuple[Cache[Ring], Array] | None = None,
+        window: tuple[Cache[Ring], Rows] | None = None,
         sink: Array | None = None,
-    ) -> Array:
+    ) -> Rows:
         sources = [self._share(source) for source in self.whole.sources(entries, selection, window)]
         q = collectives.exchange(q[self.dealt], "heads", split=0, join=1)
         sink = None if sink is None else collectives.gather(sink, "heads")
         mixed = attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
-        return collectives.exchange(mixed, "heads", split=1, join=0)[self.back]
+        return Rows(collectives.exchange(mixed, "heads", split=1, join=0)[self.back], self.backend)
 
     def _share(self, source: Source) -> Source:
         indices = None if source.indices is None else source.indices[self.own]

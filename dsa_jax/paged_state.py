@@ -10,11 +10,12 @@ from dsa_jax.batch import Batch
 from dsa_jax.cache import Cache, Caches, Paged, Ring
 from dsa_jax.state import Groups
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import IndexKeys, Stored, put, take
+from pallas_kernels.formats import IndexKeys, Stored, put
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.gather import IndexerPath, plan_gather
 from pallas_kernels.paging import Pages
-from pallas_kernels.sparse_attention import Source, attend
+from pallas_kernels.rows import Rows
+from pallas_kernels.sparse_attention import Source, attend_rows
 
 
 class PagedState:
@@ -30,39 +31,36 @@ class PagedState:
         self.selections: dict[int, Array] = {}
         self._memo: dict[Hashable, Any] = {}
 
-    def store(
-        self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
-    ) -> None:
+    def store(self, cache: Cache[Paged], rows: Rows, tokens: Int[Array, " rows"] | None = None) -> None:
         kind = cache.kind
         row = self._pages(kind).rows(self.positions[:, None] // kind.ratio)[:, 0]
         row = jnp.where(self.real, row, 0)
         if tokens is not None:
             row = jnp.where(tokens >= 0, row[tokens], 0)
-        self.caches[cache] = put(self.caches[cache], row, kind.format.encode(rows))
+        self.caches[cache] = rows.put(kind.format, self.caches[cache], row)
 
     def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
-        ring, count = cache.kind, len(self.tokens)
+        count = len(self.tokens)
         ends = self.real & (self.positions % ratio == ratio - 1)
         if self.batch.decode:
             tokens = jnp.where(ends, jnp.arange(count), -1)
         else:
             (tokens,) = jnp.nonzero(ends, size=min(count, count // ratio + len(self.batch.slots)), fill_value=-1)
-        source, indices = self._recent(cache, rows)
-        indices = indices[tokens]
-        found = ring.format.decode(take(source, jnp.maximum(indices, 0)))
-        return Groups(jnp.where(indices[..., None] >= 0, found, 0), tokens, self.positions[tokens])
+        (source,), indices = self._recent(cache, Rows(rows, "xla"))
+        return Groups(source, indices[tokens], tokens, self.positions[tokens])
 
     def select(
-        self, cache: Cache[Paged], q: Float[Array, "tokens heads dim"], weights: Float[Array, "tokens heads"], k: int
+        self, cache: Cache[Paged], q: Rows, weights: Float[Array, "tokens heads"], k: int
     ) -> Int[Array, "tokens k"]:
         kind = cache.kind
         assert isinstance(kind.format, IndexKeys)
-        q, q_scales = kind.format.encode(q)
+        codes, q_scales = q.encode(kind.format)
         keys, key_scales = self.caches[cache]
         lengths, pages = self._visible(kind), self._pages(kind)
         plan = self._once(("gather", kind.ratio), lambda: plan_gather(pages, lengths, self.indexer_path))
         # Scales are positive, so a query's can leave the ReLU and join its weight.
-        return select(q, keys, key_scales, weights * q_scales, lengths, k, pages=pages, plan=plan, backend=self.backend)
+        weights *= q_scales
+        return select(codes, keys, key_scales, weights, lengths, k, pages=pages, plan=plan, backend=self.backend)
 
     def attend(
         self,
@@ -72,14 +70,14 @@ class PagedState:
         value_dim: int,
         entries: Cache[Paged] | None = None,
         selection: Int[Array, "tokens k"] | None = None,
-        window: tuple[Cache[Ring], Float[Array, "tokens dim"]] | None = None,
+        window: tuple[Cache[Ring], Rows] | None = None,
         sink: Float[Array, " heads"] | None = None,
-    ) -> Float[Array, "tokens heads value_dim"]:
+    ) -> Rows:
         sources = self.sources(entries, selection, window)
-        return attend(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+        return attend_rows(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
 
     def sources(
-        self, entries: Cache[Paged] | None, selection: Array | None, window: tuple[Cache[Ring], Array] | None
+        self, entries: Cache[Paged] | None, selection: Array | None, window: tuple[Cache[Ring], Rows] | None
     ) -> list[Source]:
         """What `attend` reads. The window's new rows are kept."""
         sources = []
@@ -94,7 +92,7 @@ class PagedState:
         return sources
 
     def ring_written(self, cache: Cache[Ring], old: Stored, new: Stored) -> None:
-        """For subclasses: the ring before this step, and the encoded rows of all the step's tokens."""
+        """For subclasses: the ring before this step, and the encoded rows of all its tokens. Not when decoding."""
 
     def _once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """For what depends on the step alone, and so is the same in every layer."""
@@ -108,15 +106,16 @@ class PagedState:
     def _visible(self, kind: Paged) -> Int[Array, " tokens"]:
         return (self.batch.positions + 1) // kind.ratio
 
-    def _recent(self, cache: Cache[Ring], rows: Float[Array, "tokens dim"]) -> tuple[Stored, Int[Array, "tokens n"]]:
+    def _recent(self, cache: Cache[Ring], rows: Rows) -> tuple[Stored, Int[Array, "tokens n"]]:
         """Keep `rows`. Returns a source, and where in it each token's last `lookback` rows are; -1 pads."""
         ring, old = cache.kind, self.caches[cache]
-        new = ring.format.encode(rows)
         write, read = self._once(("ring", ring.lookback, ring.size), lambda: self._ring_rows(ring, len(old[0])))
+        if self.batch.decode:
+            self.caches[cache] = rows.put(ring.format, old, write)
+            return self.caches[cache], read
+        new = rows.encode(ring.format)
         self.caches[cache] = put(old, write, new)
         self.ring_written(cache, old, new)
-        if self.batch.decode:
-            return self.caches[cache], read
         # A chunk can be longer than the ring, so it reads the old ring joined with its own rows.
         return tuple(jnp.concatenate(pair) for pair in zip(old, new, strict=True)), read
 

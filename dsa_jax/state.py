@@ -6,18 +6,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.cache import Cache, Paged, Ring
 from pallas_kernels.dispatch import Backend
+from pallas_kernels.rows import Rows
 
 
 class Groups(NamedTuple):
     """The compression groups that a step completes, padded to a fixed number."""
 
-    rows: Float[Array, "groups lookback width"]  # Oldest first; zero before the request's first token.
+    rows: Float[Array, "rows width"]
+    indices: Int[Array, "groups lookback"]  # Each group's rows, oldest first; -1 before the request's first token.
     last_token: Int[Array, " groups"]  # The token of this step that completes each; -1 pads.
     last_position: Int[Array, " groups"]
 
 
 class State(Protocol):
-    """All that a layer knows of requests and history. The engine passes a `PagedState`."""
+    """All that a layer knows of requests and history. The engine passes a `PagedState`.
+
+    `Rows` are vectors that are yet to be computed, so that computing, encoding and storing them can be one kernel.
+    """
 
     tokens: Int[Array, " tokens"]
     positions: Int[Array, " tokens"]
@@ -25,16 +30,14 @@ class State(Protocol):
     backend: Backend
     selections: dict[int, Int[Array, "tokens k"]]  # Filled by the layers that attend by top-k, in order.
 
-    def store(
-        self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
-    ) -> None:
+    def store(self, cache: Cache[Paged], rows: Rows, tokens: Int[Array, " rows"] | None = None) -> None:
         """Keep a row for each of `tokens` (-1 pads), or for every token."""
 
     def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
         """Keep a row a token, and return the latest rows at every token that ends a group of `ratio`."""
 
     def select(
-        self, cache: Cache[Paged], q: Float[Array, "tokens heads dim"], weights: Float[Array, "tokens heads"], k: int
+        self, cache: Cache[Paged], q: Rows, weights: Float[Array, "tokens heads"], k: int
     ) -> Int[Array, "tokens k"]:
         """The numbers, within its request, of the `k` visible entries that each token scores highest; -1 pads."""
 
@@ -46,9 +49,9 @@ class State(Protocol):
         value_dim: int,
         entries: Cache[Paged] | None = None,
         selection: Int[Array, "tokens k"] | None = None,
-        window: tuple[Cache[Ring], Float[Array, "tokens dim"]] | None = None,
+        window: tuple[Cache[Ring], Rows] | None = None,
         sink: Float[Array, " heads"] | None = None,
-    ) -> Float[Array, "tokens heads value_dim"]:
+    ) -> Rows:
         """One softmax over the selected `entries` (all visible ones with no selection) and a sliding window.
 
         `window` is the ring and this step's new rows, which are kept.

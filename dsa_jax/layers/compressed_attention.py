@@ -8,12 +8,12 @@ from dsa_jax.cache import Cache, Paged, Ring
 from dsa_jax.config import V4Config
 from dsa_jax.layers.compressor import Compressor
 from dsa_jax.layers.indexer import C4Indexer
-from dsa_jax.layers.linear import Linear
-from dsa_jax.layers.norm import RmsNorm, inverse_rms
+from dsa_jax.layers.linear import GroupedLinear, Input, Linear
+from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
-from dsa_jax.layers.rope import rotate
+from dsa_jax.layers.rope import rotation
 from dsa_jax.state import State
-from pallas_kernels.arrays import contract
+from pallas_kernels.rows import Norm, Rows
 
 
 class CompressedAttention(nnx.Module):
@@ -28,7 +28,7 @@ class CompressedAttention(nnx.Module):
         self.kv = Linear(hidden, dim, dtype)
         self.kv_norm = RmsNorm(dim, config.eps)
         self.sink = param((config.heads,), jnp.float32, ["heads"], std=1.0)
-        self.out_down = Linear(config.heads * dim // config.output_groups, output_rank, dtype, ["heads"])
+        self.out_down = GroupedLinear(config.heads * dim // config.output_groups, output_rank, dtype, ["heads"])
         self.out_up = Linear(output_rank, hidden, dtype, [None, "heads"])
         rows = precision.kv_format(dim, self.rope.dim, block=64)
         self.window = Cache(f"{name}.window", Ring(config.window, rows))
@@ -39,12 +39,16 @@ class CompressedAttention(nnx.Module):
         elif self.ratio == 4:
             self.indexer = C4Indexer(f"{name}.indexer", config, precision)
 
-    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        config, dim = self.config, self.config.head_dim
-        q_latent = self.q_norm(self.q_down(x, state.backend))
-        q = self.q_up(q_latent, state.backend).reshape(len(x), -1, dim)
-        q = rotate((q * inverse_rms(q, config.eps)).astype(x.dtype), state.positions, self.rope)
-        kv = rotate(self.kv_norm(self.kv(x, state.backend)), state.positions, self.rope)
+    def __call__(self, x: Input, state: State) -> Float[Array, "tokens hidden"]:
+        config, dim, backend, tokens = self.config, self.config.head_dim, state.backend, len(state.tokens)
+        indexers = [self.indexer] if hasattr(self, "indexer") else []
+        parts = [self.compressor, *indexers] if self.ratio else []
+        x.feed(self.q_down, self.kv, *(linear for part in parts for linear in part.readers))
+        q_latent = Input(Rows(self.q_down(x), backend).then(self.q_norm.step))
+        q_latent.feed(self.q_up, *(indexer.q for indexer in indexers))
+        turn = rotation(state.positions, self.rope)
+        q = Rows(self.q_up(q_latent).reshape(tokens, -1, dim), backend).then(Norm(None, config.eps), turn)
+        kv = Rows(self.kv(x), backend).then(self.kv_norm.step, turn)
 
         if self.ratio:
             self.compressor(x, state)
@@ -53,7 +57,7 @@ class CompressedAttention(nnx.Module):
         elif self.ratio == 4:
             state.selections[self.layer] = self.indexer(x, q_latent, state)
         mixed = state.attend(
-            q,
+            q.array(),
             window=(self.window, kv),
             entries=self.compressor.entries if self.ratio else None,
             selection=state.selections.get(self.layer),
@@ -62,9 +66,6 @@ class CompressedAttention(nnx.Module):
             value_dim=dim,
         )
         # Values are the rotated keys, so turning back by the query's position leaves only relative positions.
-        mixed = rotate(mixed, -state.positions, self.rope)
-
-        weight = self.out_down.expanded(x.dtype)  # The official code does not round its input.
-        by_group = weight.reshape(-1, config.output_rank, weight.shape[1])
-        low_rank = contract("tgi,goi->tgo", mixed.reshape(len(x), len(by_group), -1), by_group, x.dtype)
-        return self.out_up(low_rank.reshape(len(x), -1), state.backend)
+        mixed = mixed.then(rotation(-state.positions, self.rope)).array()
+        low_rank = self.out_down(Input(Rows(mixed.reshape(tokens, -1), backend)))
+        return self.out_up(Input(Rows(low_rank, backend)))

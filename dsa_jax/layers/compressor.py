@@ -1,18 +1,17 @@
 """V4's compressor: pools each group of tokens into one cached entry, with a softmax gate for every channel."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
 
 from dsa_jax.cache import Cache, Paged, Ring
 from dsa_jax.config import V4Config
-from dsa_jax.layers.linear import Float32Linear
+from dsa_jax.layers.linear import Float32Linear, Input
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
-from dsa_jax.layers.rope import rotate
+from dsa_jax.layers.rope import rotation
 from dsa_jax.state import State
 from pallas_kernels.formats import Plain
+from pallas_kernels.rows import Pool, Rows
 
 
 class Compressor(nnx.Module):
@@ -29,17 +28,17 @@ class Compressor(nnx.Module):
         rows = Plain(2 * spans * dim, jnp.dtype("float32"))
         self.pending = Cache(f"{name}.pending", Ring(spans * ratio, rows, spans_pages=self.overlap))
 
-    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> None:
+    @property
+    def readers(self) -> list[Float32Linear]:
+        """The matrices that read the layer's input."""
+        return [self.kv, self.gate]
+
+    def __call__(self, x: Input, state: State) -> None:
         """Store an entry for every group that this step completes."""
-        ratio, dim = self.entries.kind.ratio, self.entries.kind.format.dim
+        ratio = self.entries.kind.ratio
         gate = self.gate(x) + self.position_bias[...][state.positions % ratio]
         groups = state.group(self.pending, jnp.concatenate([self.kv(x), gate], axis=-1), ratio)
-        kv, gate = jnp.split(groups.rows, 2, axis=-1)
-        position = groups.last_position + 1 - ratio
-        if self.overlap:
-            # A token's first `dim` channels feed the next entry, and the rest its own.
-            earlier_gate = jnp.where(position[:, None, None] > 0, gate[:, :ratio, :dim], -jnp.inf)
-            gate = jnp.concatenate([earlier_gate, gate[:, ratio:, dim:]], axis=1)
-            kv = jnp.concatenate([kv[:, :ratio, :dim], kv[:, ratio:, dim:]], axis=1)
-        pooled = (kv * jax.nn.softmax(gate, axis=1)).sum(1).astype(x.dtype)
-        state.store(self.entries, rotate(self.norm(pooled), position, self.rope), groups.last_token)
+        # With two spans, a token's first channels feed the next entry, and the rest its own.
+        pooled = Rows(Pool(groups.rows, groups.indices, 1 + self.overlap, x.dtype), state.backend)
+        turn = rotation(groups.last_position + 1 - ratio, self.rope)
+        state.store(self.entries, pooled.then(self.norm.step, turn), groups.last_token)

@@ -2,58 +2,56 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
 from dsa_jax.config import V4Config
-from dsa_jax.layers.linear import Float32Linear
-from dsa_jax.layers.norm import inverse_rms
+from dsa_jax.layers.linear import Float32Linear, Input
+from dsa_jax.layers.matrix import Matrix
+from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import param
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.sinkhorn import sinkhorn
-
-type Streams = Float[Array, "tokens streams hidden"]
+from pallas_kernels.hyper_connections import Mixer, Streams, enter
+from pallas_kernels.rows import Rows
 
 
 class StreamMixer(nnx.Module):
-    """Predicts mixing logits from a token's streams, in float32. `sizes` splits them; each part has its own scale."""
+    def __init__(self, config: V4Config, logits: int, parts: int) -> None:
+        self.config = config
+        self.mix = Float32Linear(config.streams * config.hidden_size, logits, jnp.float32)
+        self.base = param((logits,), jnp.float32, std=0.5)
+        self.scale = param((parts,), jnp.float32, mean=0.5)
 
-    def __init__(self, config: V4Config, sizes: tuple[int, ...]) -> None:
-        self.config, self.sizes = config, sizes
-        self.mix = Float32Linear(config.streams * config.hidden_size, sum(sizes), jnp.float32)
-        self.base = param((sum(sizes),), jnp.float32, std=0.5)
-        self.scale = param((len(sizes),), jnp.float32, mean=0.5)
-
-    def _logits(self, streams: Streams) -> list[Array]:
-        flat = streams.reshape(len(streams), -1)
-        parts = lax.split(self.mix(flat) * inverse_rms(flat, self.config.eps), self.sizes, axis=1)
-        bases = lax.split(self.base[...], self.sizes)
-        return [part * scale + base for part, scale, base in zip(parts, self.scale[...], bases, strict=True)]
-
-    def _collapse(self, streams: Streams, logits: Float[Array, "tokens streams"]) -> Float[Array, "tokens hidden"]:
-        return ((jax.nn.sigmoid(logits) + self.config.hc_eps)[..., None] * streams).sum(1).astype(streams.dtype)
+    def _mixer(self) -> Mixer:
+        weight = self.mix.expanded(jnp.float32)
+        return Mixer(weight, self.base[...], self.scale[...], self.config.eps, self.config.hc_eps)
 
 
 class HyperConnection(StreamMixer):
     def __init__(self, config: V4Config) -> None:
-        super().__init__(config, (config.streams, config.streams, config.streams**2))
+        super().__init__(config, config.streams * (2 + config.streams), 3)
 
-    def __call__(self, streams: Streams, sublayer: Callable[[Array], Array], backend: Backend) -> Streams:
-        n, rounds, eps = self.config.streams, self.config.sinkhorn_rounds, self.config.hc_eps
-        pre, post, carry = self._logits(streams)
-        carry = sinkhorn(jax.nn.softmax(carry.reshape(-1, n, n)) + eps, rounds, eps, backend=backend)
-        added = 2 * jax.nn.sigmoid(post)[..., None] * sublayer(self._collapse(streams, pre))[:, None]
+    def __call__(
+        self, streams: Streams, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
+    ) -> Streams:
+        """The sublayer's input comes rounded for `reader`, one of its matrices, where that is free."""
+        rounding = reader.power_of_two if reader.quantised else None
+        entry = enter(streams, self._mixer(), self.config.sinkhorn_rounds, norm.step, rounding, backend=backend)
+        x = Input(Rows(entry.x, backend))
+        if entry.rounded:
+            x.rounded[reader.power_of_two] = entry.rounded
+        added = entry.post[..., None] * sublayer(x)[:, None]
         # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
-        mixed = sum((carry[:, i, :, None] * streams[:, i, None] for i in range(n)), added)
+        mixed = sum((entry.carry[:, i, :, None] * streams[:, i, None] for i in range(streams.shape[1])), added)
         return lax.optimization_barrier(mixed.astype(streams.dtype))  # Or XLA keeps the streams in float32.
 
 
 class HyperHead(StreamMixer):
     def __init__(self, config: V4Config) -> None:
-        super().__init__(config, (config.streams,))
+        super().__init__(config, config.streams, 1)
 
     def __call__(self, streams: Streams) -> Float[Array, "tokens hidden"]:
-        return self._collapse(streams, *self._logits(streams))
+        mixer = self._mixer()
+        return mixer.collapse(streams, *mixer.logits(streams, (self.config.streams,)))

@@ -1,16 +1,17 @@
 """The lightning indexer: a few cheap heads that choose which entries attention reads."""
 
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from dsa_jax.cache import Cache, Paged
 from dsa_jax.config import IndexerConfig, V4Config
 from dsa_jax.layers.compressor import Compressor
-from dsa_jax.layers.linear import Float32Linear, Linear
+from dsa_jax.layers.linear import Float32Linear, Input, Linear
 from dsa_jax.layers.norm import LayerNorm
 from dsa_jax.layers.params import Precision
-from dsa_jax.layers.rope import rotate
+from dsa_jax.layers.rope import rotation
 from dsa_jax.state import State
+from pallas_kernels.rows import Rows
 
 
 class Indexer(nnx.Module):
@@ -21,10 +22,10 @@ class Indexer(nnx.Module):
         self.q = Linear(q_rank, config.heads * config.dim, precision.dtype)
         self.head_weights = Float32Linear(hidden, config.heads, precision.dtype)
 
-    def _select(self, x: Array, q_latent: Array, keys: Cache[Paged], state: State, *, rope_first: bool) -> Array:
+    def _select(self, x: Input, q_latent: Input, keys: Cache[Paged], state: State, *, rope_first: bool) -> Array:
         config = self.config
-        q = self.q(q_latent, state.backend).reshape(len(x), config.heads, config.dim)
-        q = rotate(q, state.positions, config.rope, first=rope_first)
+        q = Rows(self.q(q_latent).reshape(-1, config.heads, config.dim), state.backend)
+        q = q.then(rotation(state.positions, config.rope, first=rope_first))
         weights = self.head_weights(x) * (config.heads * config.dim) ** -0.5
         return state.select(keys, q, weights, config.top_k)
 
@@ -38,11 +39,13 @@ class TokenIndexer(Indexer):
         self.k_norm = LayerNorm(config.dim, eps=1e-6)
         self.keys = Cache(f"{name}.keys", Paged(1, precision.index_format(config.dim)))
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], q_latent: Float[Array, "tokens q_rank"], state: State
-    ) -> Int[Array, "tokens k"]:
-        k = self.k_norm(self.k(x, state.backend))
-        state.store(self.keys, rotate(k, state.positions, self.config.rope, first=True))
+    @property
+    def readers(self) -> list[Linear]:
+        return [self.head_weights, self.k]
+
+    def __call__(self, x: Input, q_latent: Input, state: State) -> Int[Array, "tokens k"]:
+        k = Rows(self.k_norm(self.k(x)), state.backend)
+        state.store(self.keys, k.then(rotation(state.positions, self.config.rope, first=True)))
         return self._select(x, q_latent, self.keys, state, rope_first=True)
 
 
@@ -54,8 +57,10 @@ class C4Indexer(Indexer):
         keys = Paged(4, precision.index_format(config.indexer.dim))
         self.compressor = Compressor(f"{name}.compressor", config, keys, precision)
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], q_latent: Float[Array, "tokens q_rank"], state: State
-    ) -> Int[Array, "tokens k"]:
+    @property
+    def readers(self) -> list[Linear]:
+        return [self.head_weights, *self.compressor.readers]
+
+    def __call__(self, x: Input, q_latent: Input, state: State) -> Int[Array, "tokens k"]:
         self.compressor(x, state)
         return self._select(x, q_latent, self.compressor.entries, state, rope_first=False)

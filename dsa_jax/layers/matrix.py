@@ -1,6 +1,5 @@
 """Stored matrices: plain, FP8 or FP4. They are [out, in], as checkpoints have them."""
 
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -9,7 +8,7 @@ from checkpoints_convert.quantisation import Storage, layout
 from dsa_jax.layers.params import param
 from dsa_jax.layers.straddle import Straddle
 from dsa_jax.sharding import ONE_DEVICE, Axes, Parallel
-from pallas_kernels.formats import BLOCK, Quantised, Rounded, expand
+from pallas_kernels.formats import BLOCK, Quantised, expand
 
 
 class Matrix(nnx.Module):
@@ -35,7 +34,7 @@ class Matrix(nnx.Module):
         self.scale = param(*scales, scale_axes)
 
     def stored(self) -> Array | Quantised:
-        """The matrix of a product, whose other side comes from `operand` and whose outputs go through `result`."""
+        """The matrix of a product, whose other side comes from `Input.operand` and whose outputs go through `result`."""
         if not self.quantised:
             return self.weight[...]
         stored = Quantised(self.weight[...], self.scale[...])
@@ -44,13 +43,6 @@ class Matrix(nnx.Module):
     def expanded(self, dtype: DTypeLike) -> Array:
         matrix = expand(self.stored(), dtype)
         return self.straddle.own(matrix, self.straddle.dim) if self.straddle else matrix
-
-    def operand(self, x: Float[Array, "rows inputs"]) -> Array | Rounded:
-        """`x` as it enters a product: in E4M3 if the matrix is quantised, except that float32 rounds nothing."""
-        rounds = self.quantised and x.dtype != jnp.float32
-        if self.straddle and self.straddle.dim == -1:
-            return self.straddle.rounded(x, self.power_of_two) if rounds else self.straddle.inputs(x)
-        return Rounded.of(x, self.power_of_two) if rounds else x
 
     def result(self, product: Array) -> Float[Array, "rows outputs"]:
         return self.straddle.own(product, 1) if self.straddle and self.straddle.dim == -2 else product

@@ -7,12 +7,13 @@ from jaxtyping import Array, Float
 from dsa_jax.cache import Cache, Paged
 from dsa_jax.config import MlaConfig
 from dsa_jax.layers.indexer import TokenIndexer
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Input, Linear
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision
-from dsa_jax.layers.rope import rotate
+from dsa_jax.layers.rope import rotation
 from dsa_jax.state import State
 from pallas_kernels.arrays import contract
+from pallas_kernels.rows import Rows
 
 
 class Mla(nnx.Module):
@@ -32,20 +33,22 @@ class Mla(nnx.Module):
         if config.indexer and not config.shared_indexers[layer]:
             self.indexer = TokenIndexer(f"{name}.indexer", config.indexer, hidden, q_rank, precision)
 
-    def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        config, backend = self.config, state.backend
-        latent, k_rope = jnp.split(self.kv_down(x, backend), [config.kv_rank], axis=-1)
-        k_rope = rotate(k_rope, state.positions, config.rope)
-        state.store(self.latents, jnp.concatenate([self.kv_norm(latent), k_rope], axis=-1))
+    def __call__(self, x: Input, state: State) -> Float[Array, "tokens hidden"]:
+        config, backend, tokens = self.config, state.backend, len(state.tokens)
+        indexers, turn = [self.indexer] if hasattr(self, "indexer") else [], rotation(state.positions, config.rope)
+        x.feed(self.kv_down, self.q_down if config.q_rank else self.q_up, *(r for i in indexers for r in i.readers))
+        latent, k_rope = jnp.split(self.kv_down(x), [config.kv_rank], axis=-1)
+        state.store(self.latents, Rows(jnp.concatenate([self.kv_norm(latent), turn(k_rope)], axis=-1), backend))
 
-        q_latent = self.q_norm(self.q_down(x, backend)) if config.q_rank else x
-        q = self.q_up(q_latent, backend).reshape(len(x), -1, config.nope_dim + config.rope.dim)
+        q_latent = Input(Rows(self.q_down(x), backend).then(self.q_norm.step)) if config.q_rank else x
+        q_latent.feed(self.q_up, *(indexer.q for indexer in indexers))
+        q = self.q_up(q_latent).reshape(tokens, -1, config.nope_dim + config.rope.dim)
         q_nope, q_rope = jnp.split(q, [config.nope_dim], axis=-1)
         # Keys and values are never expanded: their projections move onto the query and the output.
         kv_up = self.kv_up.expanded(x.dtype).reshape(q.shape[1], -1, config.kv_rank)
         k_up, v_up = jnp.split(kv_up, [config.nope_dim], axis=1)
         q_absorbed = contract("thn,hnc->thc", q_nope, k_up, x.dtype)
-        q = jnp.concatenate([q_absorbed, rotate(q_rope, state.positions, config.rope)], axis=-1)
+        q = jnp.concatenate([q_absorbed, turn(q_rope)], axis=-1)
 
         if config.indexer:
             shared = config.shared_indexers[self.layer]
@@ -58,4 +61,5 @@ class Mla(nnx.Module):
             scale=config.softmax_scale,
             value_dim=config.kv_rank,
         )
-        return self.out(contract("thc,hvc->thv", mixed, v_up, x.dtype).reshape(len(x), -1), backend)
+        values = contract("thc,hvc->thv", mixed.array(), v_up, x.dtype)
+        return self.out(Input(Rows(values.reshape(tokens, -1), backend)))

@@ -2,14 +2,10 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from dsa_jax.layers.params import param
-
-
-def inverse_rms(x: Float[Array, "... dim"], eps: float) -> Float[Array, "... 1"]:
-    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + eps)
+from pallas_kernels.rows.reference import Norm, inverse_rms
 
 
 class RmsNorm(nnx.Module):
@@ -17,8 +13,13 @@ class RmsNorm(nnx.Module):
         self.weight = param((dim,), jnp.float32, mean=1.0)
         self.eps = eps
 
+    @property
+    def step(self) -> Norm:
+        """For `Rows.then`."""
+        return Norm(self.weight[...], self.eps)
+
     def __call__(self, x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
-        return (x * inverse_rms(x, self.eps) * self.weight[...]).astype(x.dtype)
+        return self.step(x)
 
 
 class LayerNorm(nnx.Module):

@@ -4,10 +4,10 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from dsa_jax.config import RopeConfig
+from pallas_kernels.rows import Rotate
 
 
 def frequencies(rope: RopeConfig) -> np.ndarray:
@@ -26,16 +26,7 @@ def frequencies(rope: RopeConfig) -> np.ndarray:
     return (plain * (1 - stretched + stretched / yarn.factor)).astype(np.float32)
 
 
-def rotate(
-    x: Float[Array, "tokens ... dim"], positions: Int[Array, " tokens"], rope: RopeConfig, *, first: bool = False
-) -> Float[Array, "tokens ... dim"]:
-    """Rotate the last `rope.dim` channels, or the first. A negative position undoes a rotation."""
-    angles = positions.astype(jnp.float32).reshape(-1, *[1] * (x.ndim - 1)) * frequencies(rope)
-    cos, sin = jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain
-    start = 0 if first else x.shape[-1] - rope.dim
-    part = x[..., start : start + rope.dim]
-    axis, pairs = (-1, (-1, 2)) if rope.interleaved else (-2, (2, -1))
-    a, b = jnp.unstack(part.reshape(*x.shape[:-1], *pairs), axis=axis)
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=axis).reshape(part.shape)
-    # In place, since most channels stay. Without the barrier, XLA overwrites a channel before its partner has read it.
-    return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(turned.astype(x.dtype)), start, -1)
+def rotation(positions: Int[Array, " tokens"], rope: RopeConfig, *, first: bool = False) -> Rotate:
+    """Of the last `rope.dim` channels, or the first. A negative position undoes a rotation."""
+    angles = positions.astype(jnp.float32)[:, None] * frequencies(rope)
+    return Rotate(jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain, rope.interleaved, first)

@@ -8,11 +8,12 @@ from jaxtyping import Array, Float, Int
 from dsa_jax import collectives
 from dsa_jax.cache import Cache
 from dsa_jax.config import Config
-from dsa_jax.layers.linear import Float32Linear
+from dsa_jax.layers.linear import Float32Linear, Input
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
 from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
+from pallas_kernels.rows import Rows
 
 
 class Model(nnx.Module):
@@ -38,8 +39,8 @@ class Model(nnx.Module):
 
     def unembedded(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
         if self.parallel.dp_lm_head:
-            return collectives.gather(self.head(x), "vocab", 1)
-        everyones = self.head(collectives.gather(x, "peers"))
+            return collectives.gather(self.head(Input(Rows(x, "xla"))), "vocab", 1)
+        everyones = self.head(Input(Rows(collectives.gather(x, "peers"), "xla")))
         return collectives.gather(collectives.exchange(everyones, "peers", split=0, join=1), "vocab", 1)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.config import MlaConfig
 from dsa_jax.context_state import split_queries
-from dsa_jax.layers.linear import Float32Linear
+from dsa_jax.layers.linear import Float32Linear, Input
 from dsa_jax.layers.mla import Mla
 from dsa_jax.layers.moe import Mlp, Moe
 from dsa_jax.layers.norm import RmsNorm
@@ -16,6 +16,7 @@ from dsa_jax.layers.params import Precision
 from dsa_jax.models.base import Model
 from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
+from pallas_kernels.rows import Rows
 
 
 class Layer(nnx.Module):
@@ -27,8 +28,8 @@ class Layer(nnx.Module):
         self.mlp = Mlp(hidden, config.dense_width, dtype) if config.dense_layers[layer] else Moe(config, dtype)
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: State) -> Float[Array, "tokens hidden"]:
-        x += self.attention(self.attention_norm(x), state)
-        return x + self.mlp(self.mlp_norm(x), state)
+        x += self.attention(Input(Rows(x, state.backend).then(self.attention_norm.step)), state)
+        return x + self.mlp(Input(Rows(x, state.backend).then(self.mlp_norm.step)), state)
 
 
 class Draft(nnx.Module):
@@ -46,7 +47,8 @@ class Draft(nnx.Module):
         self.norm = RmsNorm(hidden, config.eps)
 
     def __call__(self, embedded: Array, hidden: Array, state: State) -> Float[Array, "tokens hidden"]:
-        joined = self.join(jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], axis=-1))
+        both = jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], axis=-1)
+        joined = self.join(Input(Rows(both, state.backend)))
         return self.norm(self.layer(joined.astype(hidden.dtype), state))
 
 

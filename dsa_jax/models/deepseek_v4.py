@@ -1,6 +1,7 @@
 """DeepSeek-V4."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,13 +11,14 @@ from dsa_jax.config import V4Config
 from dsa_jax.context_state import split_queries
 from dsa_jax.layers.compressed_attention import CompressedAttention
 from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Streams
-from dsa_jax.layers.linear import Linear
+from dsa_jax.layers.linear import Input, Linear
 from dsa_jax.layers.moe import Moe
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision
 from dsa_jax.models.base import Model
 from dsa_jax.sharding import Parallel
 from dsa_jax.state import State
+from pallas_kernels.rows import Rows
 
 
 class Layer(nnx.Module):
@@ -29,8 +31,9 @@ class Layer(nnx.Module):
         self.mlp = Moe(config, precision.dtype, hashed=config.hash_layers[layer])
 
     def __call__(self, streams: Streams, state: State) -> Streams:
-        streams = self.attention_hc(streams, lambda x: self.attention(self.attention_norm(x), state), state.backend)
-        return self.mlp_hc(streams, lambda x: self.mlp(self.mlp_norm(x), state), state.backend)
+        attention, mlp = partial(self.attention, state=state), partial(self.mlp, state=state)
+        streams = self.attention_hc(streams, self.attention_norm, attention, self.attention.q_down, state.backend)
+        return self.mlp_hc(streams, self.mlp_norm, mlp, self.mlp.shared.gate, state.backend)
 
 
 class Draft(nnx.Module):
@@ -53,9 +56,9 @@ class Draft(nnx.Module):
         self.norm = RmsNorm(hidden, config.eps)
 
     def __call__(self, embedded: Float[Array, "tokens hidden"], streams: Streams, state: State) -> Streams:
-        rows = self.hidden_norm(streams).reshape(-1, streams.shape[-1])
-        streams = self.from_hidden(rows, state.backend).reshape(streams.shape)
-        return self.layer(streams + self.from_embed(self.embed_norm(embedded), state.backend)[:, None], state)
+        rows = Rows(streams.reshape(-1, streams.shape[-1]), state.backend).then(self.hidden_norm.step)
+        added = self.from_embed(Input(Rows(embedded, state.backend).then(self.embed_norm.step)))
+        return self.layer(self.from_hidden(Input(rows)).reshape(streams.shape) + added[:, None], state)
 
 
 class DeepseekV4(Model):

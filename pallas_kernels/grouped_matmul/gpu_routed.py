@@ -71,7 +71,9 @@ def routed_matmul(x: Array | Rounded, weights: Array | Quantised, chosen: Array,
                 (row,) = simt.load_shared(counter + 4 + 4 * jnp.minimum(done + i, count - 1), jnp.int32)
                 return lax.div(row, rows // x.shape[0]), row, done + i < count
 
-            matrix = Quantised(weights.values.at[expert], weights.scales.at[expert]) if quantised else weights.at[expert]
+            matrix = (
+                Quantised(weights.values.at[expert], weights.scales.at[expert]) if quantised else weights.at[expert]
+            )
             Tile(x, matrix, out, scratch, shape, first, place, steps).run()
             simt.sync_block()
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 from jaxtyping import Array, Float
 
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.fusion import fuses
 from pallas_kernels.formats import Rounded
+from pallas_kernels.fusion import fuses
 from pallas_kernels.hyper_connections import gpu, reference
 from pallas_kernels.hyper_connections.reference import Mixer, Streams
 from pallas_kernels.rows import Norm
+
+__all__ = ["Mixer", "Streams", "enter"]
 
 
 class Entry(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 from jaxtyping import Array, Int
 
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.fusion import fuses
 from pallas_kernels.formats import Format, Rounded, Stored, put
+from pallas_kernels.fusion import fuses
 from pallas_kernels.rows import gpu
 from pallas_kernels.rows.reference import Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
 

@@ -1,6 +1,7 @@
 """Attention over rows chosen for each token, with one key-value head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.core import Tracer
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.arrays import as_int32, check_shapes
 from pallas_kernels.dispatch import Backend, choose
 from pallas_kernels.formats import Plain
+from pallas_kernels.rows import Rows
 from pallas_kernels.sparse_attention import gpu, reference, tpu, xla
 from pallas_kernels.sparse_attention.source import Source
 
@@ -48,7 +50,11 @@ def sparse_attention(
     return attend(q, [source], scale=scale, value_dim=value_dim, sink=sink, backend=backend, interpret=interpret)
 
 
-def attend(
+def attend(q: Float[Array, "tokens heads dim"], sources: Sequence[Source], **options: Any) -> Array:
+    return attend_rows(q, sources, **options).array()
+
+
+def attend_rows(
     q: Float[Array, "tokens heads dim"],
     sources: Sequence[Source],
     *,
@@ -57,14 +63,19 @@ def attend(
     sink: Float[Array, " heads"] | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
-) -> Float[Array, "tokens heads value_dim"]:
-    """`sparse_attention` over several sources, paged or not and in any row format, under one softmax."""
+) -> Rows:
+    """`sparse_attention` over several sources, paged or not and in any row format, under one softmax.
+
+    The GPU kernel may leave partial results, which are merged along with whatever is done to them next.
+    """
     sink = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sink is None else jnp.asarray(sink, jnp.float32)
     match choose("sparse_attention", backend, gpu.obstacle(q, sources, value_dim), tpu.obstacle(q, sources)):
         case "gpu":
-            return gpu.attend(q, sources, sink, float(scale), value_dim, interpret)
+            found = gpu.attend(q, sources, sink, float(scale), value_dim, interpret)
         case "tpu":
-            return tpu.attend(q, sources, sink, float(scale), value_dim, interpret)
+            found = tpu.attend(q, sources, sink, float(scale), value_dim, interpret)
         case "xla":
-            return xla.attend(q, sources, sink, float(scale), value_dim)
-    return reference.attend(q, sources, sink, scale, value_dim)
+            found = xla.attend(q, sources, sink, float(scale), value_dim)
+        case _:
+            found = reference.attend(q, sources, sink, scale, value_dim)
+    return Rows(found, "xla" if interpret else backend)

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import simt
 from pallas_kernels.formats import Fp8Rows, Plain
 from pallas_kernels.launch import MULTIPROCESSORS, launch
+from pallas_kernels.rows import Merge
 from pallas_kernels.simt import Ref
 from pallas_kernels.sparse_attention import gpu_gather as gather
 from pallas_kernels.sparse_attention.gpu_gather import ROWS
@@ -271,7 +272,9 @@ def _product(a: Ref, b: Ref) -> Array:
 
 
 @partial(jax.jit, static_argnames=("scale", "value_dim", "interpret"))
-def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value_dim: int, interpret: bool) -> Array:
+def attend(
+    q: Array, sources: Sequence[Source], sink: Array, scale: float, value_dim: int, interpret: bool
+) -> Array | Merge:
     tokens, heads, dim = q.shape
     items = tokens * pl.cdiv(heads, HEADS)
     splits = _splits(items, sum(pl.cdiv(source.slots, ROWS) for source in sources))
@@ -310,6 +313,4 @@ def attend(q: Array, sources: Sequence[Source], sink: Array, scale: float, value
         approx_math=True,
         interpret=interpret,
     )
-    if splits == 1:
-        return out[0]
-    return (out * jax.nn.softmax(log_totals[0][..., :heads, None], axis=0)).sum(0).astype(q.dtype)
+    return out[0] if splits == 1 else Merge(out, log_totals[0])
