@@ -123,6 +123,10 @@ class LLM:
                     selections[layer][rows.start : rows.end] = np.sort(chosen.astype(np.uint32)).view(np.int32)
         return selections
 
+    def flush_cache(self) -> None:
+        """Forget every cached prefix. Running requests go on."""
+        self._engine.driver.flush().result()
+
     @contextmanager
     def _running(self, requests: Mapping[Request, Listener]) -> Iterator[None]:
         """Whatever ends the wait, Ctrl-C included, frees the requests' pages."""

@@ -15,6 +15,7 @@ from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
+from pallas_kernels.dispatch import tpu_generation
 
 DEMO = "tiny-v4"
 
@@ -65,4 +66,4 @@ def choose_precision(options: Options, raw: dict[str, Any], quantised: bool = Fa
     # The official code of these two rounds what it caches.
     official = quantised and dtype == "bfloat16" and raw["model_type"] in ("deepseek_v32", "deepseek_v4")
     fp8_cache = official if options.kv_cache_dtype == "auto" else options.kv_cache_dtype == "fp8_e4m3"
-    return Precision(jnp.dtype(dtype), fp8_cache)
+    return Precision(jnp.dtype(dtype), fp8_cache, tpu=options.kernel_backend == "tpu" or bool(tpu_generation()))

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
 
 from dsa_jax import cache
-from dsa_jax.engine import programs
+from dsa_jax.engine import programs, snapshots
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import SamplerInput, TrunkInput
@@ -31,6 +31,8 @@ class TileOf:
 type Key = TrunkInput | SamplerInput | TileOf | str
 
 SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
+SAVE, RESTORE = "save", "restore"
+COPIES = 4  # Of rings, in one launch of those two.
 
 
 def decode_buckets(limits: Limits) -> list[int]:
@@ -79,14 +81,18 @@ class Catalogue:
         self.steered = [SamplerInput(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
         trunks = [*self.decodes, *self.prefills]
         self.serving: list[Key] = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
+        self.serving += [SAVE, RESTORE] if limits.snapshots else []
         self.keys: list[Key] = [*self.serving, TILE_LOGITS, *(replace(trunk, selections=True) for trunk in trunks)]
 
-        slots = limits.slots + 1
-        allocate = partial(cache.allocate, model.caches(), mesh, pages=limits.pages + 1, slots=slots)
-        caches, self.cache_tree = jax.tree.flatten(jax.eval_shape(allocate))
+        slots, declared = limits.slots + 1, model.caches()
+        caches, cache_tree = self._arrays(declared, limits.pages + 1, slots)
+        saved, saved_tree = self._arrays(snapshots.kept(declared) if limits.snapshots else [], 0, limits.snapshots + 1)
+        self.trees = [cache_tree, saved_tree]
         # What lasts from step to step, by name. All of it starts as zeros.
         self.state: dict[str, Any] = {
-            "caches": [self._abstract(array.shape[1:], array.dtype) for array in caches],
+            "caches": caches,
+            "snapshots": saved,
+            "nothing": [],
             "newest": self._abstract((slots,)),
             "seen": self._abstract((slots, self.vocab)),
         }
@@ -109,23 +115,34 @@ class Catalogue:
             result = self.trace(key).out_info[index]
             return self._abstract(result.shape[1:], result.dtype)
 
-        scalar, caches, newest, seen = self._abstract(()), *map(self.state.get, ["caches", "newest", "seen"])
+        scalar = self._abstract(())
+        caches, saved, newest, seen = (self.state[name] for name in ("caches", "snapshots", "newest", "seen"))
         match key:
             case TrunkInput():
-                trunk = partial(programs.trunk, layout=key, tree=self.cache_tree, options=self.options)
-                return trace(trunk, self.weights, caches, newest, self._abstract((key.size,)), donate=[0])
+                trunk = partial(programs.trunk, layout=key, trees=self.trees, options=self.options)
+                arrays = caches, saved if key.marks else [], newest, self._abstract((key.size,))
+                return trace(trunk, self.weights, *arrays, donate=[0, 1])
             case SamplerInput():
-                arrays = newest, seen, result_of(self.decodes[0], 1), self._abstract((key.size,))
+                arrays = newest, seen, result_of(self.decodes[0], 2), self._abstract((key.size,))
                 return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=[0, 1])
             case TileOf():
                 take = partial(programs.take_tile, rows=self.tile_rows)
-                return trace(take, self.head, result_of(key.layout, 2), scalar)
+                return trace(take, self.head, result_of(key.layout, 3), scalar)
+        if key in (SAVE, RESTORE):
+            way = 1 if key == SAVE else -1
+            copy = partial(programs.copy_rings, trees=self.trees[::way])
+            return trace(copy, self.head, *[caches, saved][::way], self._abstract((COPIES, 2)), donate=[1])
         if key == SET_SEEN:
             return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=[0])
         tile = result_of(TileOf(self.decodes[0]), 0)
         if key == TILE_LOGITS:
             return trace(programs.tile_logits, self.head, tile)
         return trace(programs.tile_scores, self.head, tile, self._abstract((self.tile_rows,)), scalar)
+
+    def _arrays(self, declared: Sequence[cache.Cache], pages: int, slots: int) -> tuple[list[ShapeDtypeStruct], Any]:
+        allocate = partial(cache.allocate, declared, self.mesh, pages=pages, slots=slots)
+        arrays, tree = jax.tree.flatten(jax.eval_shape(allocate))
+        return [self._abstract(array.shape[1:], array.dtype) for array in arrays], tree
 
     def _abstract(self, shape: tuple[int, ...], dtype: Any = jnp.int32) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((self.ranks, *shape), dtype, sharding=self.by_rank)

@@ -46,11 +46,12 @@ class Compiler:
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._logged: set[dispatch.Choice] = set()
+        self._interpreter = dispatch.same_interpreter()  # The driver traces on a thread of its own.
 
     def trace(self, key: Hashable, tracer: Callable[..., Traced]) -> Traced:
         """Logs each choice of a back end the first time that it is made."""
         if key not in self._traced:
-            with dispatch.record() as choices:
+            with self._interpreter(), dispatch.record() as choices:
                 self._traced[key] = tracer(key)
             for choice in choices:
                 if choice not in self._logged:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -42,6 +43,14 @@ class Driver:
     def abort(self, requests: Iterable[Request]) -> None:
         """Harmless for requests that are over."""
         self._inbox.put(partial(self._remove, list(requests)))
+
+    def flush(self) -> Future[None]:
+        """Empties the prefix cache between two steps."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # Now a caller that gives up cannot cancel it.
+        self._inbox.put(self.ranks.flush)
+        self._inbox.put(partial(done.set_result, None))
+        return done
 
     def close(self) -> None:
         self._inbox.put(None)

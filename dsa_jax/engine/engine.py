@@ -16,6 +16,7 @@ from dsa_jax.engine.device import Device
 from dsa_jax.engine.driver import Driver, Listener
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.outputs import Emit, Generation, Probing, is_constrained
+from dsa_jax.engine.prefix_cache import extend_keys, first_key
 from dsa_jax.engine.prompts import to_ids
 from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Constraint, Probe, Request
@@ -24,7 +25,7 @@ from dsa_jax.engine.sampling_params import SamplingParams
 from dsa_jax.sharding import make_mesh
 from dsa_jax.text.chat import ChatFormat, ChatPrompt, Tools
 from dsa_jax.text.tokenizer import Tokenizer
-from pallas_kernels.dispatch import device_obstacle
+from pallas_kernels.dispatch import device_obstacle, tpu_obstacle
 
 if TYPE_CHECKING:
     from dsa_jax.text.constraints import Vocabulary
@@ -38,6 +39,8 @@ class Engine:
     def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
         if options.kernel_backend == "gpu" and (obstacle := device_obstacle()):
             refuse("kernel_backend", "gpu", f"'auto' or 'xla', since {obstacle}")
+        if options.kernel_backend == "tpu" and (obstacle := tpu_obstacle()):
+            refuse("kernel_backend", "tpu", f"'auto' or 'xla', since {obstacle}")
         mesh, blueprint = make_mesh(options.parallel), Blueprint(model, options)
         self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
         if self._folder is None:
@@ -97,8 +100,11 @@ class Engine:
             ids = self.ids(prompt, f"prompt {index}" if len(prompts) > 1 else "the prompt", generating=True)
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
             seed, constrain = secrets.randbits(64) if p.seed is None else int(p.seed), constraints[id(p)]
+            keys, cacheable = [first_key(p.cache_salt)], self._cacheable(ids, limit, tools)
+            extend_keys(keys, ids[:cacheable], self.limits.page_size)  # Here, so that the driver's thread does not.
             for copy in range(copies):
                 request = Request(ids.copy(), limit, p, (seed + copy) % 2**64, score_prompt=score_prompts)
+                request.cacheable, request.keys = cacheable, keys.copy()
                 request.constraint = constrain(ids) if constrain else None
                 requests[request] = Generation(len(requests), request, stop_ids[id(p)], self.tokenizer, emit)
         return requests
@@ -109,6 +115,13 @@ class Engine:
         if probe == "selections" and (indexer := getattr(self.config, "indexer", None)):
             request.max_chunk = max(1, memory.SELECTION_BYTES // (4 * indexer.top_k * self.config.num_layers))
         return {request: Probing(request, emit)}
+
+    def _cacheable(self, ids: list[int], limit: int, tools: Tools | None) -> int:
+        if self.options.disable_radix_cache:
+            return 0
+        # With tools, the turn after a call repeats the reasoning.
+        strip = self.options.strip_thinking_cache and not (tools and tools.functions)
+        return len(ids) if strip and self.tokenizer and self.tokenizer.opens_reasoning(ids) else limit
 
     def _stop_ids(self, params: SamplingParams) -> set[int]:
         if params.stop and not self.tokenizer:

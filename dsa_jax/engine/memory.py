@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.config import MlaConfig, V4Config
+from dsa_jax.engine import snapshots
 from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.programs import LOGITS_TILE
@@ -26,6 +27,9 @@ CPU_POOL_BYTES = 2**28
 CPU_LEAST_TOKENS = 4096
 REFERENCE_CONTEXT = 4096  # The reference ops score every position that a page table could hold.
 SELECTION_BYTES = 2**27  # The most that `LLM.selections` asks of one chunk.
+POOL_CONTEXTS = 4  # The default pool's most, for each running request, with a prefix cache.
+PAGES_PER_SNAPSHOT = 16
+SPARE_SNAPSHOTS = 32  # On top of those, and of two for each running request.
 POOL_SHARE = 0.9  # Of what is left. The rest allows for fragmentation.
 
 
@@ -80,9 +84,11 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     longest = REFERENCE_CONTEXT if options.kernel_backend == "reference" else config.max_positions
     context = options.context_length or min(longest, config.max_positions)
     slots = options.per_rank(options.max_running_requests) or (8 if on_cpu else 64)
-    tokens = min(options.max_total_tokens or math.inf, slots * _pages(context) * PAGE_SIZE)
+    running = slots * _pages(context) * PAGE_SIZE  # Any more of the pool can only hold cached prefixes.
+    tokens = min(options.max_total_tokens or running, running)
+    wanted = tokens if options.disable_radix_cache else options.max_total_tokens or POOL_CONTEXTS * running
     slots = min(slots, _pages(tokens))  # Each running request holds a page.
-    chunk = int(min(options.per_rank(options.chunked_prefill_size) or (512 if on_cpu else 8192), tokens))
+    chunk = min(options.per_rank(options.chunked_prefill_size) or (512 if on_cpu else 8192), tokens)
 
     weights, page = weight_bytes(model, options.parallel), max(cache.page_bytes(declared), 1)
     if weights > free:
@@ -90,7 +96,10 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
             f"the weights need {_size(weights)} and the device has {_size(free)} free; use more devices "
             "(tp_size, ep_size), or fewer layers with hf_overrides={'num_hidden_layers': 4}"
         )
-    per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size)
+    snapshot = 0 if options.disable_radix_cache else cache.slot_bytes(snapshots.kept(declared))
+    spare_snapshots = min(SPARE_SNAPSHOTS + 2 * slots, _pages(wanted))
+    page += -(-snapshot // PAGES_PER_SNAPSHOT)  # From here on, with its share of one.
+    per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size) + (spare_snapshots + 1) * snapshot
     # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
     scratch = max(chunk, slots) * activation_bytes(model) if on_cpu else scratch_bytes(model, max(chunk, slots), slots)
     scratch += models.exchange_bytes(config, model.precision, options.parallel, max(chunk, slots))
@@ -110,20 +119,25 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
             refuse("mem_fraction_static", fraction, f"at least {least}, to leave a cache pool after {summary}")
         room, share = min(room, allowed), 1
         summary += f", at most {_size(room * page)} of pool by mem_fraction_static={fraction}"
+    budget = max(CPU_POOL_BYTES // page, _pages(CPU_LEAST_TOKENS), _pages(options.context_length or 0))
+    default = min(max(1, int(room * share)) * PAGE_SIZE, budget * PAGE_SIZE if on_cpu else 2**30)
     if options.max_total_tokens is None:
-        budget = max(CPU_POOL_BYTES // page, _pages(CPU_LEAST_TOKENS), _pages(options.context_length or 0))
-        tokens = min(tokens, max(1, int(room * share)) * PAGE_SIZE, budget * PAGE_SIZE if on_cpu else 2**30)
+        tokens = min(wanted, default)
     elif _pages(tokens) > room:
         advice = f"at most {room * PAGE_SIZE}, which is what fits in {_size(free)} after {summary}"
         refuse("max_total_tokens", options.max_total_tokens, advice)
+    else:
+        tokens = wanted if _pages(wanted) <= room else max(tokens, default)
 
     pages = _pages(tokens)
     if tokens < (options.context_length or 0):
         logger.warning("context_length is cut from %d to the %d tokens that the cache pool holds", context, tokens)
-    context = int(min(context, tokens))
-    pool = f"pool of {tokens:.0f} tokens {_size(pages * page)}"
+    context = min(context, tokens)
+    saved = min(pages, spare_snapshots + pages // PAGES_PER_SNAPSHOT) if snapshot else 0
+    pool = f"pool of {tokens} tokens {_size(pages * page)}"
+    pool += f"; state and pool include {saved} snapshots {_size(saved * snapshot)}" if saved else ""
     logger.info("Memory on each device: %s, %s; context length %d", summary, pool, context)
-    return Limits(page_size=PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context)
+    return Limits(page_size=PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context, snapshots=saved)
 
 
 def _pages(tokens: float) -> int:

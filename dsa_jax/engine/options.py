@@ -38,7 +38,8 @@ class Options:
         None, str, "Jinja file to use in place of the checkpoint's format"
     )
     warmup: bool | None = _option(None, bool, "compile every bucket at start-up instead of on first use")
-    disable_radix_cache: bool = _option(False, bool, "no effect: there is no prefix cache yet")
+    disable_radix_cache: bool = _option(False, bool, "keep no prefix between requests")
+    strip_thinking_cache: bool = _option(False, bool, "do not cache a reply whose reasoning the next turn will drop")
     tp_size: int = _option(1, int, "devices that share one copy of the model", least=1)
     dp_size: int = _option(1, int, "copies of the model, or with DP attention ranks within one", least=1)
     ep_size: int = _option(1, int, "sets that the experts are dealt into, among tp_size devices", least=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dsa_jax.engine.packing import Sample
@@ -24,7 +24,7 @@ class Completion:
     token_ids: list[int]
     text: str
     finish_reason: FinishReason
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # Prompt tokens that were not computed again.
     logprobs: list[float] | None = None  # Of the model's own distribution, before penalties and temperature.
     top_logprobs: list[dict[int, float]] | None = None  # Token id to log-probability, best first.
 
@@ -47,6 +47,7 @@ class Delta(NamedTuple):
     offset: int  # Where the token begins in the whole text.
     finish_reason: FinishReason | None
     prompt_scores: Sequence[Sample] = ()  # With the first token, if asked for: each prompt token but the first.
+    cached_tokens: int = 0
 
 
 type Emit = Callable[[Delta | Exception], None]
@@ -72,6 +73,7 @@ def join(deltas: Sequence[Delta], params: SamplingParams) -> Completion:
         token_ids=[delta.sample.token for delta in deltas],
         text="".join(delta.text for delta in deltas),
         finish_reason=reason,
+        cached_tokens=deltas[0].cached_tokens,
         logprobs=[delta.sample.logprob for delta in deltas] if wanted else None,
         top_logprobs=[delta.sample.top_logprobs for delta in deltas] if wanted else None,
     )
@@ -112,7 +114,7 @@ class Generation:
             text = self.stops.push(text, last)
         reason: FinishReason | None = "stop" if stopped or complete or self.stops.found else "length" if last else None
         scores, self.prompt_scores = self.prompt_scores, []
-        self.emit(Delta(self.index, result, text, offset, reason, scores))
+        self.emit(Delta(self.index, result, text, offset, reason, scores, self.request.cached_tokens or 0))
         return reason is not None
 
     def fail(self, error: Exception) -> None:

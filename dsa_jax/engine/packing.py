@@ -36,7 +36,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class TrunkInput(Layout):
-    """The fields of `Batch`, and `picks`: the tokens whose logits are sampled."""
+    """The fields of `Batch`, the tokens whose logits are sampled, and the tokens that snapshots are taken after."""
 
     tokens: int
     decode: bool
@@ -44,11 +44,17 @@ class TrunkInput(Layout):
     selections: bool = False  # Whether the program returns them.
 
     @property
+    def marks(self) -> int:
+        """Room for a snapshot at every boundary inside a piece. Only one piece can begin in the middle of a page."""
+        return 0 if self.decode or not self.limits.snapshots else self.tokens // self.limits.page_size + 1
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         requests = min(self.tokens, self.limits.slots)
         return {
             **dict.fromkeys(["tokens", "positions", "requests"], (self.tokens,)),
             **dict.fromkeys(["starts", "lengths", "slots", "picks"], (requests,)),
+            "marks": (self.marks, 2),
             "page_table": (requests, self.limits.pages_for(self.limits.context)),
         }
 
@@ -56,7 +62,12 @@ class TrunkInput(Layout):
         packed = np.zeros(self.size, np.int32)
         fields = self.split(packed)
         tokens: list[int] = []
-        for row, (request, start, end, *_) in enumerate(pieces):
+        marks = 0
+        for row, (request, start, end, _, _, saves) in enumerate(pieces):
+            for pages, snapshot in saves.items() if saves else ():
+                if (boundary := pages * self.limits.page_size) < end:
+                    fields["marks"][marks] = len(tokens) + boundary - start - 1, snapshot
+                    marks += 1
             tokens += request.tokens[start:end] or [ON_DEVICE]
             fields["page_table"][row, : len(request.pages)] = request.pages
         starts, ends, samples = np.array([piece[1:4] for piece in pieces], np.int32).reshape(-1, 3).T

@@ -15,8 +15,8 @@ from dsa_jax.cache import Caches
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
 from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
+from dsa_jax.engine.snapshots import SnapshottingState, copy_slots
 from dsa_jax.models.base import Model
-from dsa_jax.paged_state import PagedState
 from dsa_jax.sharding import spec
 from pallas_kernels.arrays import pad_to
 
@@ -50,18 +50,36 @@ def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[
 
 
 def trunk(
-    model: Model, arrays: list[Array], newest: Array, packed: Array, *, layout: TrunkInput, tree: Any, options: Options
-) -> tuple[list[Array], Array, Array, dict[int, Array]]:
-    """Returns the caches' arrays, the hidden state of the picked tokens and of all tokens, and any selections."""
+    model: Model,
+    live: list[Array],
+    saved: list[Array],
+    newest: Array,
+    packed: Array,
+    *,
+    layout: TrunkInput,
+    trees: list,
+    options: Options,
+) -> tuple[list[Array], list[Array], Array, Array, dict[int, Array]]:
+    """Returns the arrays of caches and snapshots, the hidden state of picked tokens and of all, and any selections."""
     fields = layout.split(packed)
-    picks, tokens = fields.pop("picks"), fields["tokens"]
+    picks, marks, tokens = fields.pop("picks"), fields.pop("marks"), fields["tokens"]
     fields["tokens"] = jnp.where(tokens == ON_DEVICE, newest[fields["slots"][fields["requests"]]], tokens)
-    caches: Caches = jax.tree.unflatten(tree, arrays)
-    state = PagedState(Batch(**fields, decode=layout.decode), caches, options.kernel_backend, options.indexer_path)
+    caches = jax.tree.unflatten(trees[0], live)
+    snapshots = jax.tree.unflatten(trees[1], saved) if layout.marks else Caches({}, ())
+    batch, how = Batch(**fields, decode=layout.decode), (options.kernel_backend, options.indexer_path)
+    state = SnapshottingState(batch, caches, *how, snapshots=snapshots, marks=marks)
     hidden = model(state)
     # One shape for every bucket, so that one set of samplers serves them all.
     picked = pad_to(hidden[picks], layout.limits.slots, 0)
-    return jax.tree.leaves(caches), picked, hidden, state.selections if layout.selections else {}
+    selections = state.selections if layout.selections else {}
+    return jax.tree.leaves(caches), jax.tree.leaves(snapshots), picked, hidden, selections
+
+
+def copy_rings(model: Model, source: list[Array], target: list[Array], pairs: Array, *, trees: list) -> tuple[list]:
+    """From caches to snapshots, or back."""
+    read, written = map(jax.tree.unflatten, trees, (source, target))
+    copy_slots(read, written, pairs)
+    return (jax.tree.leaves(written),)
 
 
 def sampler(

@@ -22,9 +22,15 @@ class Ranks:
         else:
             self.schedulers[request.rank].remove(request)
 
+    def flush(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.flush()
+
     def schedule(self) -> list[Piece]:
+        for scheduler in self.schedulers:
+            scheduler.publish()
         while self.waiting and (vacant := [i for i, one in enumerate(self.schedulers) if one.open < self.limits.slots]):
             request, _ = self.waiting.popitem(last=False)
-            request.rank = min((self.schedulers[rank].cost(request), rank) for rank in vacant)[1]
+            request.rank = min((self.schedulers[i].cost(request), i) for i in vacant)[1] if vacant[1:] else vacant[0]
             self.schedulers[request.rank].add(request)
         return [piece for scheduler in self.schedulers for piece in scheduler.schedule()]

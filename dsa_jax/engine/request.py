@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from dsa_jax.engine.prefix_cache import Hit
 from dsa_jax.engine.sampling_params import SamplingParams
 
 type Probe = Literal["logits", "selections"]
@@ -29,11 +30,17 @@ class Request:
     max_chunk: int | None = None
     constraint: Constraint | None = None
     score_prompt: bool = False  # Report the log-probability of each prompt token but the first.
+    cacheable: int = 0  # How many of its tokens the prefix cache may keep. With none, it does not read it either.
+    keys: list[bytes] = field(default_factory=list)  # If any, those of its first 0, 1, 2 and more pages.
 
     prompt_length: int = field(init=False)
     unread: int = 0  # Tokens that launched steps will sample.
     computed: int = 0  # Tokens that launched steps will have cached.
     scored: int = 0  # Prompt tokens that launched steps will score. A pre-emption keeps it.
+    cached_tokens: int | None = None  # Prompt tokens that it found cached when it first ran.
+    hit: Hit | None = None  # What it starts from, until its first piece is scheduled.
+    fork: int = 0  # The pages that it shares with an earlier prompt. A third is likely to share as many.
+    published: int = 0  # Its pages that are in the prefix cache.
     rank: int = 0  # Its DP rank, once it has been given one.
     slot: int = 0
     pages: array[int] = field(default_factory=lambda: array("i"))  # Each step copies it, which a list makes slow.
@@ -62,3 +69,5 @@ class Piece(NamedTuple):
     start: int
     end: int
     samples: bool
+    hit: Hit | None = None  # Only the first piece after each admission has one.
+    saves: dict[int, int] | None = None  # Snapshots to take, by the number of pages before each.

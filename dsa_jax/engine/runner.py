@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from dsa_jax.engine.catalogue import SET_SEEN, TILE_LOGITS, TILE_SCORES, Key, TileOf
+from dsa_jax.engine.catalogue import COPIES, RESTORE, SAVE, SET_SEEN, TILE_LOGITS, TILE_SCORES, Key, TileOf
 from dsa_jax.engine.device import Device, Launch
 from dsa_jax.engine.packing import Sample, TrunkInput, count_seen, read_samples, top_count
 from dsa_jax.engine.request import Piece, Request
@@ -61,7 +61,7 @@ class Runner:
         by_rank: list[list[Piece]] = [[] for _ in range(self.catalogue.ranks)]
         for piece in pieces:
             by_rank[piece.request.rank].append(piece)
-            if piece.start == 0:
+            if piece.hit:
                 self._begin(piece.request)
         tokens = [sum(piece.end - piece.start for piece in some) for some in by_rank]
         buckets = self.catalogue.decodes if sum(tokens) == len(pieces) else self.catalogue.prefills
@@ -73,13 +73,20 @@ class Runner:
         self.steps += 1  # Two can be unread at once.
         hidden = f"hidden {self.steps % 2}" if "logits" in probes else "hidden" if scoring else None
 
-        arguments = "weights", "caches", "newest", np.stack([layout.pack(some) for some in by_rank])
-        _, picked, _, selections = self._run(layout, arguments, ["caches", "picked", hidden, None])
+        restores = [(p.request.rank, p.hit.snapshot, p.request.slot) for p in pieces if p.hit and p.hit.snapshot]
+        self._copy(RESTORE, "snapshots", "caches", restores)
+        state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
+        results = self._run(layout, ["weights", *state, "newest", packed], [*state, "picked", hidden, None])
+        *_, picked, _, selections = results
         step = Step(by_rank, layout, picked, hidden, selections)
         if scoring:
             step.scores = self._score(step)
         if not any(piece.request.constraint and piece.request.unread > 1 for piece in pieces):
             self.sample(step)
+        # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
+        size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
+        saves = [(p.request.rank, p.request.slot, snapshot) for p, pages, snapshot in ending if pages * size == p.end]
+        self._copy(SAVE, "caches", "snapshots", saves)
         return step
 
     def sample(self, step: Step) -> None:
@@ -116,6 +123,14 @@ class Runner:
             slots, rows = np.zeros(ranks, np.int32), np.zeros((ranks, vocab), np.int32)
             slots[request.rank], rows[request.rank] = request.slot, count_seen(request, vocab)
             self._run(SET_SEEN, ["head", "seen", slots, rows], ["seen"])
+
+    def _copy(self, key: str, source: str, target: str, copies: Sequence[tuple[int, int, int]]) -> None:
+        """Each of `copies` is a rank, a slot of `source` and a slot of `target`."""
+        for first in range(0, len(copies), COPIES):
+            pairs = np.zeros((self.catalogue.ranks, COPIES, 2), np.int32)
+            for row, (rank, *pair) in enumerate(copies[first : first + COPIES]):
+                pairs[rank, row] = pair
+            self._run(key, ["head", source, target, pairs], [target])
 
     def _probe(self, step: Step, first: int, piece: Piece) -> Iterator[Rows]:
         rank, count = piece.request.rank, piece.end - piece.start

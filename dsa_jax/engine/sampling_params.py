@@ -9,6 +9,7 @@ from dsa_jax.text.json_values import MAX_SCHEMA_CHARACTERS, as_schema
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_SALT = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # Stop strings are searched on the thread that serves every request.
 
 
@@ -36,6 +37,7 @@ class SamplingParams:
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     structural_tag: dict[str, Any] | str | None = None
+    cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -53,6 +55,10 @@ class SamplingParams:
             refuse("seed", self.seed, "an integer")
         if self.logprobs is not None and not isinstance(self.logprobs, bool):
             check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.cache_salt is not None and not (
+            isinstance(self.cache_salt, str) and 0 < len(self.cache_salt) <= MAX_SALT
+        ):
+            refuse("cache_salt", self.cache_salt, f"a string of 1 to {MAX_SALT} characters")
 
         stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
         if not (

@@ -4,7 +4,12 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from dsa_jax.engine.pages import Pool
+from dsa_jax.engine.prefix_cache import Hit, PrefixCache, extend_keys
 from dsa_jax.engine.request import Piece, Request
+
+# The next prompt on a document leaves this one where its question begins, which is unknown but near its end.
+SNAPSHOTS_BEHIND = {0, 1, 2, 4, 8, 12, 16, 24, 32}  # Pages before a prompt's last boundary.
+SNAPSHOT_EVERY = 32  # Pages, over the whole of it.
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class Limits:
     slots: int
     chunk: int
     context: int
+    snapshots: int = 0
 
     @property
     def step_tokens(self) -> int:
@@ -29,15 +35,18 @@ class Limits:
 class Scheduler:
     """Plans a step from launched work, not finished work, so it can run ahead of the device.
 
-    Pages can be reused at once: the device runs steps in order, so their new owner writes after their old one.
+    Pages can be reused or shared at once: the device runs steps in order, so a later step finds an earlier one done.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pages, self.slots = Pool(limits.pages), Pool(limits.slots)
+        self.cache, self.slots = PrefixCache(limits.pages, limits.snapshots), Pool(limits.slots)
         self.running: list[Request] = []  # Oldest first.
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting: OrderedDict[Request, int] = OrderedDict()  # With the tokens that each is expected to run.
         self.preemptions = 0
+        # Those that fill a page in the latest step, with their new snapshots by page count. A page's key needs its
+        # last token, which the host reads only after that step is launched.
+        self._unpublished: dict[Request, dict[int, int]] = {}
 
     @property
     def open(self) -> int:
@@ -45,12 +54,13 @@ class Scheduler:
 
     def cost(self, request: Request) -> tuple[bool, int]:
         """Whether `request` would wait for pages here, and the tokens to run. Each open request counts as a page."""
-        pages = sum(self.limits.pages_for(other.length) for other in (*self.waiting, request))
-        tokens = sum(other.remaining for other in (*self.running, *self.waiting, request))
-        return pages > self.pages.free, tokens + self.open * self.limits.page_size
+        hit, size, pages_for = self._match(request), self.limits.page_size, self.limits.pages_for
+        pages = self.cache.cost(hit, pages_for(request.length)) + sum(map(pages_for, self.waiting.values()))
+        ahead = sum(other.remaining for other in self.running) + sum(self.waiting.values())
+        return pages > self.cache.free, ahead + request.length + (self.open - len(hit.pages)) * size
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        self.waiting[request] = request.length - len(self._match(request).pages) * self.limits.page_size
 
     def remove(self, request: Request) -> None:
         if request.slot:
@@ -58,7 +68,20 @@ class Scheduler:
         else:
             del self.waiting[request]
 
+    def flush(self) -> None:
+        """Running requests keep their pages, but leave none behind."""
+        self.publish()
+        self.cache.flush()
+        for request in self.running:
+            request.cacheable = 0
+
+    def publish(self) -> None:
+        """Let others find what the latest step cached. The step before it must have been read."""
+        for request in list(self._unpublished):
+            self._publish(request)
+
     def schedule(self) -> list[Piece]:
+        self.publish()
         self._grow()
         pieces = [self._advance(request, 1) for request in self.running if request.remaining == 1]
         decoding = {piece.request for piece in pieces}
@@ -71,18 +94,71 @@ class Scheduler:
         return pieces
 
     def _advance(self, request: Request, count: int) -> Piece:
-        start = request.computed
-        request.computed += count
-        samples = request.computed == request.length and not request.probe
+        start, size, hit = request.computed, self.limits.page_size, request.hit
+        request.computed = end = start + count
+        samples = end == request.length and not request.probe
         request.unread += samples
-        return Piece(request, start, request.computed, samples)
+        request.hit, saves = None, None
+        if (first := start // size + 1) <= (last := min(end, request.cacheable) // size):
+            saves = self._unpublished[request] = self._snapshots(request, first, last)
+        return Piece(request, start, end, samples, hit, saves)
+
+    def _snapshots(self, request: Request, first: int, last: int) -> dict[int, int]:
+        """Snapshots to take among the boundaries after `first` to `last` pages. The deepest are served first."""
+        final = self._final(request)
+        wanted = [
+            n
+            for n in range(last, first - 1, -1)
+            if final - n in SNAPSHOTS_BEHIND or n % SNAPSHOT_EVERY == 0 or n == request.fork or final < n == last
+        ]
+        return dict(zip(wanted, self.cache.take_snapshots(len(wanted)), strict=False))
+
+    def _final(self, request: Request) -> int:
+        """The whole pages before its prompt's last token."""
+        return (request.prompt_length - 1) // self.limits.page_size
+
+    def _publish(self, request: Request) -> None:
+        saves, keys, size = self._unpublished.pop(request), request.keys, self.limits.page_size
+        extend_keys(keys, request.tokens, size)
+        # Only a request that is removed early can have filled a page whose last token is unread.
+        filled = min(min(request.computed, request.cacheable) // size, len(keys) - 1)
+        for index in range(request.published, filled):
+            request.pages[index] = self.cache.publish(keys[index + 1], request.pages[index])
+        request.published = filled
+        for pages, snapshot in sorted(saves.items()):
+            if pages > filled:
+                self.cache.snapshots.give_back([snapshot])
+                continue
+            self.cache.publish_snapshot(keys[pages], snapshot)
+            if pages - 1 > self._final(request):  # The next turn will hold all of a reply or none of it.
+                self.cache.rate_snapshot(keys[pages - 1], useful=False)
+
+    def _readable(self, request: Request) -> list[bytes]:
+        """The keys that it may hit. Its last token must run, for its logits."""
+        if request.score_prompt or not request.cacheable:
+            return []
+        return request.keys[1 : 1 + (request.length - 1) // self.limits.page_size]
+
+    def _match(self, request: Request) -> Hit:
+        return self.cache.match(self._readable(request))
+
+    def _will_improve(self, request: Request, hit: Hit) -> bool:
+        """Whether this step already computes more of its prefix, as when a batch asks about one document."""
+        keys, size = self._readable(request), self.limits.page_size
+        for other, saves in self._unpublished.items():
+            depths = saves if self.limits.snapshots else range(other.published + 1, other.computed // size + 1)
+            most = min(len(keys), len(other.keys) - 1)
+            if any(len(hit.pages) < n <= most and keys[n - 1] == other.keys[n] for n in depths):
+                return True
+        return False
 
     def _grow(self) -> None:
         """Give a page to each request that has filled its last, pre-empting the youngest when none is free."""
-        for request in self.running.copy():
-            while request.slot and request.remaining and len(request.pages) < self.limits.pages_for(request.length):
-                if self.pages.free:
-                    request.pages.extend(self.pages.take(1))
+        size = self.limits.page_size
+        for request in [request for request in self.running if len(request.pages) * size < request.length]:
+            while request.slot and request.remaining and len(request.pages) * size < request.length:
+                if self.cache.free:
+                    request.pages.extend(self.cache.take(1))
                 else:
                     self._preempt(self.running[-1])
 
@@ -92,24 +168,35 @@ class Scheduler:
         # One that was just pre-empted cannot be recomputed until the host has read its last token.
         if request is None or request.unread or not self.slots.free:
             return None
-        pages = self.limits.pages_for(request.length)
-        if pages > self.pages.free:
+        hit, pages = self._match(request), self.limits.pages_for(request.length)
+        if self.cache.cost(hit, pages) > self.cache.free or self._will_improve(request, hit):
             return None
         del self.waiting[request]
-        request.pages.extend(self.pages.take(pages))
+        self.cache.hold(hit.pages)
+        request.pages.extend([*hit.pages, *self.cache.take(pages - len(hit.pages))])
         (request.slot,) = self.slots.take(1)
+        request.hit, request.fork, request.published = hit, hit.shared, len(hit.pages)
+        request.computed = len(hit.pages) * self.limits.page_size
+        if hit.snapshot:
+            self.cache.rate_snapshot(request.keys[len(hit.pages)], useful=True)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
         self.running.append(request)
         return request
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
-        self.waiting[request] = None
+        self.add(request)
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1
 
     def _release(self, request: Request) -> None:
+        if request in self._unpublished:
+            self._publish(request)
+        if request.cacheable:  # However long it ran, its prompt is as recent as its pages.
+            self.cache.rate_snapshot(request.keys[self._final(request)], useful=True)
         self.running.remove(request)
-        self.pages.give_back(request.pages)
+        self.cache.release(request.pages)
         self.slots.give_back([request.slot])
         del request.pages[:]
         request.slot = request.computed = 0

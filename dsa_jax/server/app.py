@@ -128,7 +128,9 @@ def create_app(
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
-        return json_response({"status": "ok", "message": "nothing is kept between requests"})
+        check_alive()
+        await asyncio.wrap_future(driver.flush())
+        return json_response({"status": "ok", "message": "the prefix cache is empty"})
 
     @app.get("/metrics")
     async def report() -> Response:

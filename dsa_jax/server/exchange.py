@@ -84,6 +84,7 @@ class OpenAiExchange(Exchange):
         self.stream, self._token_ids = flag(given, "stream"), flag(given, "return_token_ids")
         self._head = {"id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._completion_tokens = 0
+        self._cached: dict[int, int] = {}  # For each prompt's first sample, since usage counts a prompt once.
 
     @abstractmethod
     def choice(self, deltas: Sequence[Delta]) -> Json:
@@ -102,6 +103,8 @@ class OpenAiExchange(Exchange):
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         ids = [] if self.prompt_only else [delta.sample.token for delta in deltas]
         self._completion_tokens += len(ids)
+        if deltas[0].prompt % self.n == 0:
+            self._cached[deltas[0].prompt] = deltas[0].cached_tokens
         return {"index": deltas[0].prompt} | self.choice(deltas) | ({"token_ids": ids} if self._token_ids else {})
 
     def _chunk(self, choices: list[Json], with_usage: bool) -> Json:
@@ -112,5 +115,5 @@ class OpenAiExchange(Exchange):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self.prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }

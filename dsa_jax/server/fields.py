@@ -16,7 +16,8 @@ from dsa_jax.engine.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 CONSTRAINTS = {"response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"}
-SAMPLING = {field.name for field in fields(SamplingParams)} | {"min_tokens", "min_new_tokens", "no_stop_trim"}
+SALTS = {"cache_salt", "extra_key"}  # The second is SGLang's.
+SAMPLING = {field.name for field in fields(SamplingParams)} | SALTS | {"min_tokens", "min_new_tokens", "no_stop_trim"}
 # Other servers' features that would change the reply, each with the value that turns it off.
 UNSUPPORTED = {
     "best_of": 1,
@@ -74,6 +75,11 @@ def sampling_params(given: Mapping[str, Any], **settled: Any) -> SamplingParams:
     if "no_stop_trim" in values:  # SGLang's name.
         values["include_stop_str_in_output"] = flag(values, "no_stop_trim")
         del values["no_stop_trim"]
+    if "extra_key" in values:
+        salts = [values.pop(name) for name in sorted(SALTS) if name in values]
+        if not all(isinstance(salt, str) for salt in salts):
+            refuse("extra_key", given["extra_key"], "a string, as for cache_salt")
+        values["cache_salt"] = json.dumps(salts) if salts[1:] else salts[0]
     minimums = {name: values.pop(name, 0) for name in ("min_tokens", "min_new_tokens")}
     if isinstance(biases := values.get("logit_bias"), dict):  # JSON's keys are strings.
         values["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 20 else k: bias for k, bias in biases.items()}

@@ -11,9 +11,9 @@ from dsa_jax.engine.packing import Sample
 from dsa_jax.engine.prompts import as_batch
 from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
 from dsa_jax.server.exchange import Exchange, Json
-from dsa_jax.server.fields import SAMPLING, flag, read_fields, sampling_params
+from dsa_jax.server.fields import SALTS, SAMPLING, flag, read_fields, sampling_params
 
-FIELDS = {"text", "input_ids", "sampling_params", "stream", "rid"}
+FIELDS = {"text", "input_ids", "sampling_params", "stream", "rid", *SALTS}
 FIELDS |= {"return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"}
 PARAMS = SAMPLING - {"max_tokens", "logprobs"} | {"max_new_tokens", "sampling_seed", "n"}
 PARAMS |= {"spaces_between_special_tokens"}  # No effect, with a tokenizer.json.
@@ -40,11 +40,11 @@ class Generate(Exchange):
         if any(one.get("n", 1) != each[0].get("n", 1) for one in each):
             raise ValueError("n must be the same for every prompt")
         self.prompt_only = all(is_integer(one.get("max_new_tokens")) and not one["max_new_tokens"] for one in each)
-        params = []
+        params, salts = [], {name: given[name] for name in SALTS & given.keys()}
         for one in each:
             check_integer("max_new_tokens", most := 1 if self.prompt_only else one.get("max_new_tokens", 128), 1)
             seed, logprobs = one.get("sampling_seed", one.get("seed")), self._top if self._logprobs else None
-            params.append(sampling_params(one, max_tokens=most, seed=seed, logprobs=logprobs))
+            params.append(sampling_params(salts | one, max_tokens=most, seed=seed, logprobs=logprobs))
         super().__init__(engine, prompts, params * (len(prompts) // len(params)), each[0].get("n", 1))
         self._batched = self.n > 1 or prompts[0] is not prompt
         self._id = secrets.token_hex(16)
@@ -67,7 +67,7 @@ class Generate(Exchange):
             "finish_reason": reason and {"type": reason} | ({"length": len(shown)} if reason == "length" else {}),
             "prompt_tokens": len(prompt),
             "completion_tokens": len(shown),
-            "cached_tokens": 0,
+            "cached_tokens": deltas[0].cached_tokens,
         }
         if self._logprobs:
             scores = [None, *deltas[0].prompt_scores][self._start :] if self.score_prompts else []

@@ -78,6 +78,7 @@ class Job:
         else:
             self._metrics.first_token.observe(now - self._arrival)
             self._metrics.prompt_tokens.inc(self._requests[result.prompt].prompt_length)
+            self._metrics.cached_tokens.inc(result.cached_tokens)
         self._metrics.generated_tokens.inc()
         self._latest[result.prompt] = now
         if result.finish_reason and self._held:

@@ -12,12 +12,13 @@ SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 5)]
 def load(ranks: Ranks) -> dict[str, float]:
     """Over all ranks. It only reads sizes, so any thread may ask."""
     each = ranks.schedulers
-    used = sum(one.pages.size - one.pages.free for one in each)
+    used = sum(len(one.cache.users) for one in each)
     return {
         "num_queue_reqs": len(ranks.waiting) + sum(len(one.waiting) for one in each),
         "num_running_reqs": sum(len(one.running) for one in each),
         "num_used_tokens": used * ranks.limits.page_size,
         "token_usage": used / (len(each) * ranks.limits.pages),
+        "num_evictable_tokens": sum(len(one.cache.idle) for one in each) * ranks.limits.page_size,
         "num_preemptions": sum(one.preemptions for one in each),
     }
 
@@ -28,6 +29,7 @@ class Metrics:
         counter, gauge = partial(Counter, registry=self.registry), partial(Gauge, registry=self.registry)
         histogram = partial(Histogram, registry=self.registry, buckets=SECONDS)
         self.prompt_tokens = counter("dsa:prompt_tokens", "Prompt tokens of sequences that reached a first token")
+        self.cached_tokens = counter("dsa:cached_tokens", "Those of them that came from the prefix cache")
         self.generated_tokens = counter("dsa:generation_tokens", "Generated tokens")
         self.first_token = histogram("dsa:time_to_first_token_seconds", "From a request's arrival to a first token")
         self.between_tokens = histogram("dsa:inter_token_latency_seconds", "Between the tokens of one sequence")
@@ -36,6 +38,7 @@ class Metrics:
             "num_running_reqs": "Sequences running",
             "num_used_tokens": "Tokens that the cache pool's used pages can hold",
             "token_usage": "Share of the cache pool in use",
+            "num_evictable_tokens": "Tokens in pages that only the prefix cache holds",
             "num_preemptions": "Times that a sequence has given up its pages",
         }.items():
             gauge(f"dsa:{name}", about).set_function(partial(lambda name: load(ranks)[name], name))

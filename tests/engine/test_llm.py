@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SamplingParams
+from dsa_jax.text.chat import Tools
 from dsa_jax.text.constraints import GrammarConstraint
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
@@ -34,7 +35,7 @@ def assert_all_free(llm):
     llm._engine.driver._inbox.put(done.set)
     assert done.wait(60)
     (scheduler,) = llm._engine.driver.ranks.schedulers
-    assert (scheduler.pages.free, scheduler.slots.free, len(scheduler.waiting)) == (4, 3, 0)
+    assert (scheduler.cache.free, scheduler.slots.free, len(scheduler.waiting)) == (4, 3, 0)
 
 
 def test_nothing_traces_or_compiles_after_warm_up(llm):
@@ -77,6 +78,46 @@ def test_batch_mates_and_preemption_change_no_answer(llm):
     assert llm.generate(prompts, params) == alone
     assert llm._engine.driver.ranks.schedulers[0].preemptions > before
     assert_all_free(llm)
+
+
+def cached(llm, ids, **changes):
+    return llm.generate([ids], replace(GREEDY, max_tokens=1, **changes))[0].cached_tokens
+
+
+def test_salts_keep_prefixes_apart_until_a_flush(llm):
+    ids, salts = prompt(257), [None, "a", "\ud800"]
+    assert [cached(llm, ids, cache_salt=salt) for salt in salts * 2] == [0, 0, 0, 256, 256, 256]
+    llm.flush_cache()
+    assert [cached(llm, ids, cache_salt=salt) for salt in salts] == [0, 0, 0]
+    for salt in "", 5, "a" * 1025:
+        with pytest.raises(ValueError, match="^cache_salt=.*a string of 1 to 1024"):
+            SamplingParams(cache_salt=salt)
+
+
+def test_penalties_count_cached_tokens_and_probes_run_them_all(llm):
+    ids, params = prompt(512) + [5], replace(GREEDY, max_tokens=20, repetition_penalty=5)
+    logits = llm.logits(ids)
+    (cold,) = llm.generate([ids], params)
+    llm.generate([[200]], params)  # Leaves other counts in the slot.
+    (warm,) = llm.generate([ids], params)
+    assert (cold.cached_tokens, warm.cached_tokens, warm.token_ids) == (0, 512, cold.token_ids)
+    np.testing.assert_array_equal(llm.logits(ids), logits)
+
+
+@pytest.mark.parametrize(
+    ("end", "tools", "hit"), [("<think>", {}, 256), ("</think>", {}, 512), ("<think>", {"f": {}}, 512)]
+)
+def test_a_reply_is_stripped_only_if_the_next_turn_drops_its_reasoning(llm, monkeypatch, end, tools, hit):
+    monkeypatch.setattr(llm._engine, "options", replace(llm._engine.options, strip_thinking_cache=True))
+    llm.flush_cache()
+    ids = prompt(500) + list(end.encode())
+    (out,) = llm._complete([ids], [replace(GREEDY, max_tokens=12)], tools=Tools("v4", tools))
+    assert cached(llm, ids + out.token_ids) == hit
+
+
+def test_the_prefix_cache_can_be_turned_off(llm, monkeypatch):
+    monkeypatch.setattr(llm._engine, "options", replace(llm._engine.options, disable_radix_cache=True))
+    assert [cached(llm, prompt(258)) for _ in range(2)] == [0, 0]
 
 
 def test_calls_from_several_threads(llm):

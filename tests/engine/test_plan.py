@@ -1,7 +1,9 @@
 """Options, and the sizes that follow from them."""
 
+import math
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -9,11 +11,12 @@ from dsa_jax import LLM, models
 from dsa_jax.config_parser import parse_config
 from dsa_jax.engine import memory
 from dsa_jax.engine.blueprint import choose_precision
-from dsa_jax.engine.catalogue import decode_buckets, prefill_buckets
+from dsa_jax.engine.catalogue import Catalogue, decode_buckets, prefill_buckets
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
+from dsa_jax.sharding import make_mesh
 
 GIB = 2**30
 
@@ -41,9 +44,13 @@ def test_the_default_pool_takes_most_of_what_a_step_leaves():
     assert (limits.chunk, limits.context) == (8192, 163840)
 
 
-def test_the_pool_is_never_more_than_the_running_requests_can_use():
-    assert plan(max_running_requests=3, context_length=1000).pages == 12
-    assert plan(max_running_requests=3, context_length=1000, max_total_tokens=10**12).pages == 12
+def test_only_a_prefix_cache_makes_the_pool_more_than_the_running_requests_can_use():
+    def pages(**options):
+        return plan(max_running_requests=3, context_length=1000, **options).pages
+
+    assert pages(disable_radix_cache=True) == pages(disable_radix_cache=True, max_total_tokens=10**12) == 12
+    assert (pages(), pages(max_total_tokens=25600)) == (48, 100) and 10**4 < pages(max_total_tokens=10**12) < 10**5
+    assert plan("DeepSeek-V4-Flash", 2, disable_radix_cache=True).snapshots == plan().snapshots == 0
 
 
 def test_mem_fraction_static_is_the_share_for_weights_and_caches():
@@ -63,6 +70,17 @@ def test_the_pool_caps_the_context():
 def test_a_cpu_gets_a_modest_pool_unless_a_context_is_asked_for():
     assert 4096 <= plan(on_cpu=True).context < 100_000
     assert plan(on_cpu=True, context_length=150_000).context == 150_000
+
+
+@pytest.mark.parametrize("parallel", [{}, {"tp_size": 4, "dp_size": 4, "ep_size": 4, "enable_dp_attention": True}])
+def test_a_devices_arrays_with_their_snapshots_fill_the_share_that_was_asked_for(parallel):
+    options = Options(mem_fraction_static=0.5, **parallel)
+    network = models.build(model("DeepSeek-V4-Flash", 4).config, Precision(jnp.bfloat16), options.parallel)
+    limits = memory.plan(network, options, on_cpu=False, free=120 * GIB)
+    catalogue = Catalogue(network, make_mesh(options.parallel, jax.devices("cpu")), limits, options)
+    arrays = jax.tree.leaves([catalogue.state, catalogue.weights.shapes])
+    total = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    assert 0 <= 60 * GIB - total < 2**21 and limits.snapshots > limits.pages // 16
 
 
 def test_a_model_with_rings_alone():

@@ -1,108 +1,46 @@
-"""The scheduler and the packing of its steps, against a NumPy stand-in for the device."""
+"""Scheduling, placement and the prefix cache's policy, on a NumPy stand-in for the device."""
 
-import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
+from simulation import Simulation, alone, run_at_random
 
-from dsa_jax.engine.packing import ON_DEVICE, TrunkInput
-from dsa_jax.engine.request import Request
-from dsa_jax.engine.scheduler import Limits, Scheduler
-
-
-def next_token(history):
-    """A model for which every earlier token matters."""
-    return zlib.crc32(np.asarray(history, np.int32).tobytes()) % 1000
+from dsa_jax.engine.packing import TrunkInput
+from dsa_jax.engine.scheduler import Limits
 
 
-def alone(prompt, limit):
-    tokens = list(prompt)
-    while len(tokens) < limit:
-        tokens.append(next_token(tokens))
-    return tokens
+def simulate(ranks=1, cached=True, **limits):
+    return Simulation(Limits(**limits), ranks, cached=cached)
 
 
-class Simulation:
-    """Runs one step ahead, as the driver does. A token's history is read back through its page table."""
-
-    def __init__(self, **limits):
-        self.limits = Limits(**limits)
-        self.scheduler, self.open, self.launched = Scheduler(self.limits), [], []
-        self.pool = np.full((self.limits.pages + 1, self.limits.page_size), -7)
-        self.newest = np.full(self.limits.slots + 1, -7)
-
-    def add(self, prompt, limit):
-        self.open.append(Request(list(prompt), limit))
-        self.scheduler.add(self.open[-1])
-        return self.open[-1]
-
-    def remove(self, request):
-        self.open.remove(request)
-        self.scheduler.remove(request)
-
-    def step(self):
-        pieces = self.scheduler.schedule()
-        held = [page for request in self.scheduler.running for page in request.pages]
-        assert len(set(held) - {0}) == len(held) == self.limits.pages - self.scheduler.pages.free
-        assert sum(p.end - p.start for p in pieces if p.end - p.start > 1) <= self.limits.chunk
-        previous, self.launched = self.launched, self.execute(pieces)
-        for request, token in previous:
-            if request in self.open:
-                request.append(token)
-                if len(request.tokens) == request.limit:
-                    self.remove(request)
-        return pieces
-
-    def execute(self, pieces):
-        layout, size = TrunkInput(self.limits.step_tokens, False, self.limits), self.limits.page_size
-        batch = layout.split(layout.pack(pieces))
-        for token, position, row in zip(batch["tokens"], batch["positions"], batch["requests"], strict=True):
-            if position >= 0:
-                assert batch["starts"][row] <= position < batch["lengths"][row]
-                token = self.newest[batch["slots"][row]] if token == ON_DEVICE else token
-                self.pool[batch["page_table"][row, position // size], position % size] = token
-        sampled = []
-        for piece, pick in zip([piece for piece in pieces if piece.samples], batch["picks"], strict=False):
-            row = batch["requests"][pick]
-            token = next_token(self.pool[batch["page_table"][row]].ravel()[: batch["positions"][pick] + 1])
-            self.newest[batch["slots"][row]] = token
-            sampled.append((piece.request, token))
-        return sampled
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.open:
-                assert (self.scheduler.pages.free, self.scheduler.slots.free) == (self.limits.pages, self.limits.slots)
-                return
-            self.step()
-        pytest.fail("requests never finished")
+def roomy(**changes):
+    """A chunk is 32 pages, as it is on an accelerator."""
+    return simulate(
+        **{"page_size": 4, "pages": 600, "slots": 4, "chunk": 128, "context": 800, "snapshots": 64} | changes
+    )
 
 
-def test_any_arrivals_aborts_and_preemptions_give_the_solo_answers():
-    preemptions = 0
-    for seed in range(150):
+def text(length, seed=0):
+    return np.random.default_rng([length, seed]).integers(0, 1000, length).tolist()
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.slow)], ids=str)
+def test_any_arrivals_hits_evictions_preemptions_and_aborts_give_the_solo_answers(seeds):
+    counts = Counter()
+    for seed in seeds:
         rng = np.random.default_rng(seed)
-        pages, slots, chunk = (int(rng.integers(1, most)) for most in (12, 7, 20))
-        simulation = Simulation(page_size=4, pages=pages, slots=slots, chunk=chunk, context=4 * pages)
-        expected = {}
-        for _ in range(60):
-            if rng.random() < 0.3:
-                limit = int(rng.integers(2, 4 * pages + 1))
-                prompt = rng.integers(0, 1000, rng.integers(1, limit)).tolist()
-                expected[simulation.add(prompt, limit)] = alone(prompt, limit)
-            if rng.random() < 0.05 and simulation.open:
-                aborted = simulation.open[rng.integers(len(simulation.open))]
-                simulation.remove(aborted)
-                del expected[aborted]
-            simulation.step()
-        simulation.drain()
-        assert [request.tokens for request in expected] == list(expected.values()), seed
-        preemptions += simulation.scheduler.preemptions
-    assert preemptions > 100
+        pages, slots, chunk, ranks, snapshots = (int(rng.integers(1, most)) for most in (16, 7, 30, 4, 9))
+        sizes = {"pages": pages, "slots": slots, "chunk": chunk, "snapshots": snapshots * (seed % 3 > 0)}
+        simulation = simulate(ranks, page_size=4, context=4 * pages, **sizes)
+        finished, more = run_at_random(simulation, rng, arrivals=30, vocab=1000, most_new=12)
+        assert [r.tokens for r in finished] == [alone(r.tokens[: r.prompt_length], r.limit) for r in finished], seed
+        counts += more
+    assert min(counts[name] for name in ("hits", "evictions", "preemptions", "aborts")) > len(seeds), counts
 
 
 def test_decoding_goes_on_in_every_step_of_a_long_prefill():
-    simulation = Simulation(page_size=4, pages=50, slots=2, chunk=8, context=200)
+    simulation = simulate(page_size=4, pages=50, slots=2, chunk=8, context=200)
     decoding = simulation.add([1], 100)
     simulation.step()
     long = simulation.add(range(70), 71)
@@ -113,21 +51,89 @@ def test_decoding_goes_on_in_every_step_of_a_long_prefill():
 
 
 def test_a_huge_limit_reserves_nothing():
-    simulation = Simulation(page_size=4, pages=4, slots=4, chunk=16, context=16)
+    simulation = simulate(page_size=4, pages=4, slots=4, chunk=16, context=16)
     requests = [simulation.add([i], 16) for i in range(4)]
     assert [piece.request for piece in simulation.step()] == requests
 
 
 def test_the_youngest_is_preempted_and_comes_back_before_later_arrivals():
-    simulation = Simulation(page_size=4, pages=2, slots=3, chunk=16, context=8)
+    simulation = simulate(page_size=4, pages=2, slots=3, chunk=16, context=8)
     old, young, late = (simulation.add([i] * 4, 8) for i in range(3))
     simulation.step()
     assert [piece.request for piece in simulation.step()] == [old]
-    assert list(simulation.scheduler.waiting) == [young, late]
+    assert list(simulation.ranks.schedulers[0].waiting) == [young, late]
 
 
 def test_prompts_of_six_chunks_finish_in_a_pool_that_holds_one():
-    simulation = Simulation(page_size=4, pages=13, slots=4, chunk=8, context=52)
+    simulation = simulate(page_size=4, pages=13, slots=4, chunk=8, context=52)
     requests = [simulation.add([i] * 48, 52) for i in range(5)]
     simulation.drain()
     assert [request.tokens for request in requests] == [alone([i] * 48, 52) for i in range(5)]
+
+
+@pytest.mark.parametrize("snapshots", [0, 64])
+def test_a_repeat_and_a_next_turn_hit_every_whole_page_before_their_last_token(snapshots):
+    for length in 1, 4, 5, 8, 131, 256:
+        simulation, prompt = roomy(snapshots=snapshots), text(length)
+        first = simulation.run(prompt, new=14)
+        assert (first.cached_tokens, simulation.run(prompt).cached_tokens) == (0, (length - 1) // 4 * 4)
+        assert simulation.run(first.tokens + text(9)).cached_tokens == (length + 13) // 4 * 4
+        assert simulation.run(prompt, salt="a").cached_tokens == simulation.run(prompt, cached=False).cached_tokens == 0
+        simulation.ranks.flush()
+        assert simulation.run(prompt).cached_tokens == 0
+
+
+@pytest.mark.parametrize("length", [256, 257, 300, 383])
+def test_questions_on_a_document_add_no_step_and_recompute_little(length):
+    document = text(length)
+    for question in 1, 3, 6, 13, 30, 50, 64, 100, 128:
+        simulation, cold = roomy(), roomy(cached=False)
+        for one in simulation, cold:
+            one.add(document + text(question), length + question + 1)
+        assert simulation.drain() == cold.drain()
+        lost = length // 4 - simulation.run(document + text(7, seed=1)).cached_tokens // 4
+        assert lost <= (0 if question <= 8 else 3 if question <= 64 else 7)
+        assert simulation.run(document + text(20, seed=2)).cached_tokens == length // 4 * 4
+
+
+@pytest.mark.parametrize(("snapshots", "second"), [(0, 200), (64, 192)])
+def test_a_batch_on_one_document_computes_it_once(snapshots, second):
+    simulation = roomy(snapshots=snapshots)
+    requests = [simulation.add(text(201) + text(26, seed), 230) for seed in range(4)]
+    simulation.drain()
+    assert [request.cached_tokens for request in requests] == [0, second, 200, 200]
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    simulation, (a, b, c) = roomy(pages=9, snapshots=0), (text(17, seed) for seed in range(3))
+    for prompt in a, b, a, c[:9]:
+        simulation.run(prompt)
+    assert [simulation.run(prompt).cached_tokens for prompt in (a, b)] == [16, 8]
+
+
+def test_a_long_reply_does_not_push_out_other_snapshots():
+    simulation = roomy(snapshots=4)
+    simulation.run(text(5))
+    reply = simulation.run(text(6), new=100)
+    assert [simulation.run(prompt).cached_tokens for prompt in (text(5), text(6), reply.tokens)] == [4, 4, 104]
+    assert simulation.runner.device.counts[TrunkInput] == 104
+
+
+def test_requests_go_to_their_prefix_unless_that_rank_is_busier_than_it_is_worth():
+    simulation, documents = roomy(ranks=3), [text(100, seed) for seed in range(3)]
+    first = [simulation.add(document, 101) for document in documents]
+    simulation.drain()
+    again = [simulation.add(documents[i] + text(3, seed), 110) for seed, i in enumerate([2, 2, 0, 2, 1])]
+    simulation.drain()
+    assert [request.rank for request in first + again] == [0, 1, 2, 2, 2, 0, 2, 1]
+    assert {request.cached_tokens for request in again} == {100}
+    short = [simulation.add(documents[0][:5] + text(3, seed), 20) for seed in range(9)]
+    simulation.step()
+    assert all(2 <= count <= 4 for count in np.bincount([request.rank for request in short], minlength=3))
+
+
+def test_no_rank_idles_while_a_request_waits():
+    simulation = roomy(ranks=2, slots=1)
+    long, *short = (simulation.add([i], 50 if i == 0 else 3) for i in range(9))
+    simulation.drain()
+    assert (long.rank, {request.rank for request in short}) == (0, {1})

@@ -164,6 +164,31 @@ def test_metrics_and_information(server):
     assert server.http.post("/flush_cache").status_code == 200
 
 
+def test_cached_tokens_are_reported_and_follow_the_salt(server):
+    def cached(**more):
+        return post(server, prompt=ids, max_tokens=1, **more)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def by_generate(**more):
+        reply = post(server, "/generate", input_ids=ids, sampling_params={"max_new_tokens": 1}, **more)
+        return reply["meta_info"]["cached_tokens"]
+
+    ids, before = prompt(260), metrics(server)["cached_tokens_total"]
+    assert [cached(n=2), cached(n=2), cached(echo=True, logprobs=0), by_generate()] == [0, 256, 0, 256]
+    assert [cached(cache_salt="a"), by_generate(extra_key="a"), by_generate(cache_salt="b")] == [0, 256, 0]
+    now = metrics(server)
+    assert (now["cached_tokens_total"] - before, now["num_evictable_tokens"]) == (5 * 256, 768)
+    assert server.http.post("/flush_cache").status_code == 200
+    assert (metrics(server)["num_evictable_tokens"], cached()) == (0, 0)
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "a" * 300}], "max_tokens": 1, "stream": True}
+    streams = (server.client.chat.completions.create(**chat, stream_options={"include_usage": True}) for _ in range(2))
+    assert [list(stream)[-1].usage.prompt_tokens_details.cached_tokens for stream in streams] == [0, 256]
+    for bad in {"cache_salt": 1}, {"extra_key": ["a"]}:
+        assert (
+            next(iter(bad))
+            in server.http.post("/v1/completions", json={"prompt": "a"} | bad).json()["error"]["message"]
+        )
+
+
 def test_gauges_follow_the_scheduler(server, llm, monkeypatch):
     runner, held, go = llm._engine.driver.runner, threading.Event(), threading.Event()
     launch = runner.launch

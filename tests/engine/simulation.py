@@ -1,0 +1,173 @@
+"""The real schedulers, runner and packing on a NumPy stand-in for the device, and a random run for either."""
+
+import zlib
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+
+from dsa_jax.engine.catalogue import RESTORE, SAVE
+from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
+from dsa_jax.engine.prefix_cache import extend_keys, first_key
+from dsa_jax.engine.ranks import Ranks
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.runner import Runner
+from dsa_jax.engine.sampling_params import SamplingParams
+
+
+def digest(history):
+    return zlib.crc32(np.asarray(history, np.int64).tobytes())
+
+
+def alone(prompt, limit):
+    """The answer of a model for which every earlier token matters."""
+    tokens = list(prompt)
+    while len(tokens) < limit:
+        tokens.append(digest(tokens) % 1000)
+    return tokens
+
+
+class Result(np.ndarray):
+    def copy_to_host_async(self): ...
+    def block_until_ready(self): ...
+
+
+class FakeDevice:
+    """Reads a token's history through its page table. A ring holds a digest of the history that it has seen."""
+
+    def __init__(self, limits, ranks):
+        trunks = {"decodes": [TrunkInput(limits.slots, True, limits)]}
+        trunks["prefills"] = [TrunkInput(n, False, limits) for n in range(1, limits.step_tokens + 1)]
+        self.catalogue = SimpleNamespace(ranks=ranks, vocab=1000, samplers=[SamplerInput(limits.slots)], **trunks)
+        self.limits, self.picked, self.counts = limits, {}, Counter()
+        self.pool = np.full((ranks, limits.pages + 1, limits.page_size), -7)
+        self.newest, self.rings = np.full((2, ranks, limits.slots + 1), -7)
+        self.snapshots = np.full((ranks, limits.snapshots + 1), -7)
+
+    def run(self, launch):
+        key, packed = launch.key, launch.arguments[-1]
+        self.counts[key if isinstance(key, str) else type(key)] += 1
+        if key in (SAVE, RESTORE):
+            source, target = (self.rings, self.snapshots)[:: 1 if key == SAVE else -1]
+            for rank, pairs in enumerate(packed):
+                target[rank, pairs[:, 1]] = source[rank, pairs[:, 0]]
+            return ()
+        samples = np.zeros((len(packed), self.limits.slots, 2, 1), np.int32).view(Result)
+        for rank, fields in enumerate(map(key.split, packed)):
+            if isinstance(key, TrunkInput):
+                self.trunk(rank, **fields)
+            else:
+                samples[rank, : len(self.picked[rank]), 0, 0] = self.picked[rank]
+                self.newest[rank, fields["slots"]] = samples[rank, :, 0, 0]
+        return (samples,) * 5
+
+    def trunk(self, rank, tokens, positions, requests, starts, lengths, slots, picks, marks, page_table):
+        pool, size, digests = self.pool[rank], self.limits.page_size, np.zeros(len(tokens), np.int64)
+        for i in np.flatnonzero(positions >= 0):
+            row, position = requests[i], positions[i]
+            assert starts[row] <= position < lengths[row]
+            token = self.newest[rank, slots[row]] if tokens[i] == ON_DEVICE else tokens[i]
+            pool[page_table[row, position // size], position % size] = token
+            history = pool[page_table[row]].ravel()[: position + 1]
+            if self.limits.snapshots and position:
+                assert self.rings[rank, slots[row]] == digest(history[:-1])
+            self.rings[rank, slots[row]] = digests[i] = digest(history)
+        self.snapshots[rank, marks[:, 1]] = digests[marks[:, 0]]
+        self.picked[rank] = digests[picks] % 1000
+
+
+class Simulation:
+    """Runs one step ahead, as the driver does, and checks the books after each step."""
+
+    def __init__(self, limits, ranks=1, runner=None, cached=True):
+        self.limits, self.cached = limits, cached
+        self.ranks, self.runner = Ranks(limits, ranks), runner or Runner(FakeDevice(limits, ranks))
+        self.open, self.launched, self.logprobs = [], None, {}
+
+    def add(self, prompt, limit, salt=None, cached=True):
+        request = Request(list(prompt), limit, SamplingParams(temperature=0), keys=[first_key(salt)])
+        request.cacheable = limit if cached and self.cached else 0
+        extend_keys(request.keys, prompt, self.limits.page_size)
+        self.open.append(request)
+        self.ranks.add(request)
+        self.logprobs[request] = []
+        return request
+
+    def remove(self, request):
+        self.open.remove(request)
+        self.ranks.remove(request)
+
+    def step(self):
+        pieces = self.ranks.schedule()
+        previous, self.launched = self.launched, self.runner.launch(pieces) if pieces else None
+        for request, sample in self.runner.read(previous) if previous else ():
+            if request in self.open:
+                request.append(sample.token)
+                self.logprobs[request].append(sample.logprob)
+                if len(request.tokens) == request.limit:
+                    self.remove(request)
+        for rank, scheduler in enumerate(self.ranks.schedulers):
+            sizes = [piece.end - piece.start for piece in pieces if piece.request.rank == rank]
+            assert sum(size for size in sizes if size > 1) <= self.limits.chunk
+            check_books(scheduler)
+        return pieces
+
+    def drain(self):
+        """Returns the number of steps."""
+        for steps in range(20_000):
+            if not self.open:
+                assert not any(one.cache.users or one.open for one in self.ranks.schedulers)
+                return steps
+            self.step()
+        raise AssertionError("requests never finished")
+
+    def run(self, prompt, new=1, **more):
+        request = self.add(prompt, len(prompt) + new, **more)
+        self.drain()
+        return request
+
+
+def check_books(scheduler):
+    """Every page, slot and snapshot is in exactly one place."""
+    cache, limits = scheduler.cache, scheduler.limits
+    assert cache.users == Counter(page for request in scheduler.running for page in request.pages)
+    taking = [snapshot for saves in scheduler._unpublished.values() for snapshot in saves.values()]
+    for size, numbers in [
+        (limits.pages, [*cache.users, *cache.idle, *cache.pages._free]),
+        (limits.slots, [*(request.slot for request in scheduler.running), *scheduler.slots._free]),
+        (limits.snapshots, [*cache.snapshot_of.values(), *taking, *cache.snapshots._free]),
+    ]:
+        assert sorted(numbers) == list(range(1, size + 1))
+    assert cache.idle.keys() <= set(cache.page_of.values()) <= cache.idle.keys() | cache.users.keys()
+
+
+def run_at_random(simulation, rng, arrivals, vocab, most_new):
+    """New prompts, repeats, forks and next turns, with aborts and flushes. Returns those that finished, and counts."""
+    context, size, requests, counts = simulation.limits.context, simulation.limits.page_size, [], Counter()
+    while len(requests) < arrivals:
+        if len(simulation.open) < 2 * simulation.limits.slots * len(simulation.ranks.schedulers) and rng.random() < 0.4:
+            earlier = requests[-rng.integers(1, min(len(requests), 4) + 1)] if requests else Request([], 0)
+            cuts = [0, earlier.prompt_length, len(earlier.tokens), rng.integers(len(earlier.tokens) + 1)]
+            prompt = earlier.tokens[: rng.choice(cuts)]
+            if not prompt or rng.random() < 0.7:  # It ends near a boundary, so that decoding crosses one.
+                length = size * (len(prompt) // size + rng.integers(1, 4)) + rng.integers(-min(most_new, size - 1), 2)
+                prompt = prompt + rng.integers(0, vocab, max(1, length - len(prompt))).tolist()
+            prompt = prompt[: context - 1]
+            limit = min(len(prompt) + int(rng.integers(1, most_new + 1)), context)
+            requests.append(simulation.add(prompt, limit, "salt" if rng.random() < 0.1 else None, rng.random() < 0.9))
+        if rng.random() < 0.03 and simulation.open:
+            simulation.remove(simulation.open[rng.integers(len(simulation.open))])
+            counts["aborts"] += 1
+        if rng.random() < 0.004:
+            simulation.ranks.flush()
+        kept = [set(one.cache.page_of) for one in simulation.ranks.schedulers]
+        simulation.step()
+        for keys, one in zip(kept, simulation.ranks.schedulers, strict=True):
+            counts["evictions"] += len(keys - one.cache.page_of.keys())
+    simulation.drain()
+    simulation.ranks.flush()
+    for one in simulation.ranks.schedulers:
+        assert (one.cache.pages.free, one.cache.snapshots.free) == (one.limits.pages, one.limits.snapshots)
+        counts["preemptions"] += one.preemptions
+    finished = [request for request in requests if len(request.tokens) == request.limit]
+    return finished, counts + Counter(hits=sum(bool(request.cached_tokens) for request in finished))
