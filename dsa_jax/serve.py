@@ -1,6 +1,7 @@
 """python -m dsa_jax.serve"""
 
 import logging
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def reserve(host: str, port: int) -> socket.socket:
 
 def serve(argv: Sequence[str] | None) -> None:
     flags, options = parse_flags(argv)
+    if options.node_rank:
+        Engine(flags.model, options)  # It follows the first host, serves no HTTP, and exits.
     with reserve(flags.host, flags.port) as listener:
         engine = Engine(flags.model, options)
         with closing(engine.driver):
@@ -45,6 +48,8 @@ def serve(argv: Sequence[str] | None) -> None:
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
             # A second Ctrl-C cancels the open requests, and each would log a traceback.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
+            if options.nnodes > 1:  # After draining, uvicorn raises the signal again. The others must be told first.
+                signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             listener.listen()
             host = f"[{flags.host}]" if ":" in flags.host else flags.host
             logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])

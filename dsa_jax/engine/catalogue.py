@@ -96,7 +96,8 @@ class Catalogue:
             "newest": self._abstract((slots,)),
             "seen": self._abstract((slots, self.vocab)),
         }
-        self.compiler = Compiler()
+        # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
+        self.compiler = Compiler({"xla_gpu_shard_autotuning": False} if options.nnodes > 1 else None)
 
     def trace(self, key: Key) -> Traced:
         return self.compiler.trace(key, self._trace)
@@ -108,8 +109,10 @@ class Catalogue:
         self.compiler.warm_up(self.serving, self._trace)
 
     def _trace(self, key: Key) -> Traced:
-        def trace(function: Callable, weights: programs.Weights, *arrays: Any, **roles: Any) -> Traced:
-            return programs.per_rank(function, self.mesh, weights, **roles).trace(weights.shapes, *arrays)
+        def trace(function: Callable, weights: programs.Weights, *arrays: Any, donate: Sequence[int] = ()) -> Traced:
+            read = isinstance(key, TrunkInput | SamplerInput) or key in (TILE_LOGITS, TILE_SCORES)
+            program = programs.per_rank(function, self.mesh, weights, donate, share=read and self.options.nnodes > 1)
+            return program.trace(weights.shapes, *arrays)
 
         def result_of(key: Key, index: int) -> ShapeDtypeStruct:
             result = self.trace(key).out_info[index]

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -42,7 +43,8 @@ def keep_programs_on_disk() -> None:
 class Compiler:
     """Programs by key. They are called as executables, which fail on other arguments and never trace again."""
 
-    def __init__(self) -> None:
+    def __init__(self, xla_options: dict[str, Any] | None = None) -> None:
+        self._xla_options = xla_options
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._logged: set[dispatch.Choice] = set()
@@ -61,7 +63,7 @@ class Compiler:
 
     def get(self, key: Hashable, tracer: Callable[..., Traced]) -> Compiled:
         if key not in self._compiled:
-            self._compiled[key] = self.trace(key, tracer).lower().compile()
+            self._compiled[key] = self.trace(key, tracer).lower().compile(self._xla_options)
         return self._compiled[key]
 
     def warm_up(self, keys: Sequence[Hashable], tracer: Callable[..., Traced]) -> None:
@@ -71,7 +73,7 @@ class Compiler:
             with tqdm(total=len(keys), desc="Compiling", unit="program", delay=1, miniters=0) as bar:
                 futures = {}
                 for key in keys:
-                    futures[key] = threads.submit(self.trace(key, tracer).lower().compile)
+                    futures[key] = threads.submit(self.trace(key, tracer).lower().compile, self._xla_options)
                     bar.update(sum(future.done() for future in futures.values()) - bar.n)
                 for key, future in futures.items():
                     self._compiled[key] = future.result()

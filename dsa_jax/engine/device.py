@@ -1,6 +1,6 @@
 """The arrays on this host's devices, by name, and the launches that replace them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from flax import nnx
 
 from dsa_jax.engine.catalogue import Catalogue, Key
 from dsa_jax.models.base import Model
+from dsa_jax.placement import from_host
 
 
 class Launch(NamedTuple):
@@ -22,13 +23,21 @@ class Launch(NamedTuple):
 
 class Device:
     def __init__(self, model: Model, catalogue: Catalogue) -> None:
+        self.announce: Callable[[Launch], None] | None = None  # Tells the other hosts, which a launch may wait for.
         self.catalogue, leaves = catalogue, jax.tree.leaves(nnx.state(model))
         self.arrays = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), catalogue.state)
         self.arrays |= {"weights": leaves, "head": [leaves[i] for i in catalogue.head.places]}
 
     def run(self, launch: Launch) -> tuple:
         """Returns every result, without waiting for them."""
-        arguments: list[Any] = [self.arrays[x] if isinstance(x, str) else x for x in launch.arguments]
+        if self.announce:
+            self.announce(launch)
+        arguments = [self.arrays[x] if isinstance(x, str) else self._place(x) for x in launch.arguments]
         results = self.catalogue.compiled(launch.key)(*arguments)
         self.arrays.update((name, result) for name, result in zip(launch.results, results, strict=True) if name)
         return results
+
+    def _place(self, values: np.ndarray) -> Any:
+        if self.catalogue.options.nnodes == 1:
+            return values  # The call itself moves them soonest.
+        return from_host(values, self.catalogue.by_rank)

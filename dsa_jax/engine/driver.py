@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -28,8 +29,9 @@ class Listener(Protocol):
 class Driver:
     """Only its thread touches the schedulers and the runner, so an interrupted caller cannot leave them half-way."""
 
-    def __init__(self, ranks: Ranks, runner: Runner) -> None:
-        self.ranks, self.runner = ranks, runner
+    def __init__(self, ranks: Ranks, runner: Runner, on_end: Callable[[str | None], None]) -> None:
+        """`on_end` is given the failure that ended the loop, if one did."""
+        self.ranks, self.runner, self._on_end = ranks, runner, on_end
         self.failure: str | None = None
         self._open: dict[Request, Listener] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -57,16 +59,25 @@ class Driver:
         if threading.current_thread() is not self._thread:  # The garbage collector can call this on any thread.
             self._thread.join()
 
+    def fail(self, reason: str) -> None:
+        """Fails every open and later request. Another thread may call it, as this one can be stuck on a lost host."""
+        self.failure = self.failure or reason
+        with suppress(KeyError):
+            while True:
+                self._open.popitem()[1].fail(RuntimeError(self.failure))
+
     def _run(self) -> None:
         try:
             self._loop()
         except Exception as error:
             logger.exception("The engine has stopped")
-            self._fail(f"the engine has stopped: {type(error).__name__}: {error}")
+            self.fail(f"the engine has stopped: {type(error).__name__}: {error}")
+            self._on_end(self.failure)
             while command := self._inbox.get():  # Late arrivals must fail too, not wait.
                 command()
         else:
-            self._fail("the engine is closed")
+            self.fail("the engine is closed")
+            self._on_end(None)
         del self.runner
 
     def _loop(self) -> None:
@@ -105,8 +116,3 @@ class Driver:
         for request in requests:
             if self._open.pop(request, None):
                 self.ranks.remove(request)
-
-    def _fail(self, reason: str) -> None:
-        self.failure = reason
-        while self._open:
-            self._open.popitem()[1].fail(RuntimeError(reason))

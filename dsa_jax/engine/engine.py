@@ -1,10 +1,11 @@
 """Starts a model, checks requests and hands them to the driver. `LLM` and the server are both thin layers on this."""
 
+import atexit
 import logging
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from dsa_jax.engine import memory
@@ -14,6 +15,7 @@ from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.compiler import keep_programs_on_disk
 from dsa_jax.engine.device import Device
 from dsa_jax.engine.driver import Driver, Listener
+from dsa_jax.engine.hosts import Hosts
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.outputs import Emit, Generation, Probing, is_constrained
 from dsa_jax.engine.prefix_cache import extend_keys, first_key
@@ -34,14 +36,13 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Safe to call from any thread. Its owner must close `driver`."""
+    """Safe to call from any thread. Its owner must close `driver`.
+
+    On a host other than the first it is never made: the constructor follows that host, and then exits.
+    """
 
     def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
-        if options.kernel_backend == "gpu" and (obstacle := device_obstacle()):
-            refuse("kernel_backend", "gpu", f"'auto' or 'xla', since {obstacle}")
-        if options.kernel_backend == "tpu" and (obstacle := tpu_obstacle()):
-            refuse("kernel_backend", "tpu", f"'auto' or 'xla', since {obstacle}")
-        mesh, blueprint = make_mesh(options.parallel), Blueprint(model, options)
+        blueprint = Blueprint(model, options)
         self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
         if self._folder is None:
             logger.warning("No model was given: this is a tiny V4 with random weights and a byte tokenizer")
@@ -52,16 +53,40 @@ class Engine:
         if options.chat_template:
             _ = self.chat  # A bad template is refused before the weights are read.
 
+        hosts = Hosts(options)
+        try:
+            hosts.join(blueprint.raw)
+            device = self._load(blueprint, hosts)
+            if not hosts.leads:
+                hosts.follow(device)
+        except BaseException:
+            hosts.abandon()
+            raise
+        if not hosts.leads:
+            raise SystemExit(0)
+        self.limits = device.catalogue.limits
+        self.driver = Driver(Ranks(self.limits, device.catalogue.ranks), Runner(device), hosts.close)
+        if options.nnodes > 1:
+            device.announce, hosts.on_loss = partial(hosts.announce, keys=device.catalogue.keys), self.driver.fail
+            atexit.register(self.driver.close)  # Before JAX's own, which waits for the other hosts.
+
+    def _load(self, blueprint: Blueprint, hosts: Hosts) -> Device:
+        options, mesh = self.options, make_mesh(self.options.parallel, hosts.devices())
+        if options.kernel_backend == "gpu" and (obstacle := device_obstacle()):
+            refuse("kernel_backend", "gpu", f"'auto' or 'xla', since {obstacle}")
+        if options.kernel_backend == "tpu" and (obstacle := tpu_obstacle()):
+            refuse("kernel_backend", "tpu", f"'auto' or 'xla', since {obstacle}")
         keep_programs_on_disk()
         network = blueprint.build()
-        self.limits = memory.plan_for(network, options, mesh)
+        limits = memory.plan_for(network, options, mesh, hosts.gather)
         blueprint.fill(network, mesh)
-        catalogue = Catalogue(network, mesh, self.limits, options)
+        catalogue = Catalogue(network, mesh, limits, options)
         catalogue.trace(catalogue.decodes[0])  # Even with no warm-up, this logs the back ends and finds their refusals.
         if mesh.devices.flat[0].platform != "cpu" if options.warmup is None else options.warmup:
             catalogue.warm_up()
         device = Device(network, catalogue)  # After compiling, which tunes kernels in device memory.
-        self.driver = Driver(Ranks(self.limits, catalogue.ranks), Runner(device))
+        hosts.gather("ready")
+        return device
 
     @cached_property
     def chat(self) -> ChatFormat:

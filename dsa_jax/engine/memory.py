@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
@@ -64,15 +65,14 @@ def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
     return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
 
 
-def plan_for(model: Model, options: Options, mesh: Mesh) -> Limits:
-    """A device that does not report its memory gets a CPU's modest sizes."""
-    devices = mesh.local_devices
-    stats = [device.memory_stats() or {} for device in devices]
-    if devices[0].platform != "cpu" and stats[0].get("bytes_limit"):
-        return plan(model, options, on_cpu=False, free=min(one["bytes_limit"] - one["bytes_in_use"] for one in stats))
-    return plan(
-        model, options, on_cpu=True, free=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(stats)
-    )
+def plan_for(model: Model, options: Options, mesh: Mesh, gather: Callable[[int], list[int]]) -> Limits:
+    """By the fullest device of any host. A device that does not report its memory gets a CPU's modest sizes."""
+    stats = [device.memory_stats() or {} for device in mesh.local_devices]
+    if on_cpu := mesh.local_devices[0].platform == "cpu" or not stats[0].get("bytes_limit"):
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(stats)
+    else:
+        free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)
+    return plan(model, options, on_cpu=on_cpu, free=min(gather(free)))
 
 
 def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.engine.checks import check_flag, check_integer, check_number, refuse
+from dsa_jax.engine.links import split_address
 from dsa_jax.sharding import ContextMode, Parallel
 from pallas_kernels.dispatch import Backend, check_backend
 from pallas_kernels.indexer.gather import IndexerPath
@@ -49,6 +50,9 @@ class Options:
     dsa_prefill_cp_mode: ContextMode = _option(
         "round-robin-split", str, "how those queries are dealt", choices=get_args(ContextMode)
     )
+    nnodes: int = _option(1, int, "hosts that share the mesh, with one process on each", least=1)
+    node_rank: int = _option(0, int, "which of them this is; 0 takes the requests", least=0)
+    dist_init_addr: str | None = _option(None, str, "HOST:PORT of node_rank 0, which also uses PORT + 1")
     speculative_num_steps: int = _option(0, int, "only 0", least=0, missing="speculative decoding")
 
     def __post_init__(self) -> None:
@@ -60,7 +64,12 @@ class Options:
                 problems.append(str(error))
         if problems:  # Together, so that a long command line is mended in one go.
             raise ValueError(". ".join(problems))
-        _ = self.parallel  # It checks the sizes against each other.
+        if (devices := self.parallel.devices) % self.nnodes:
+            advice = f"a divisor of the mesh's {devices} devices, or tp_size={self.tp_size * self.nnodes}"
+            refuse("nnodes", self.nnodes, advice)
+        check_integer("node_rank", self.node_rank, 0, self.nnodes - 1)
+        if self.nnodes > 1 or self.dist_init_addr is not None:
+            split_address(self.dist_init_addr)
 
     @property
     def parallel(self) -> Parallel:

@@ -17,7 +17,7 @@ from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
 from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
 from dsa_jax.engine.snapshots import SnapshottingState, copy_slots
 from dsa_jax.models.base import Model
-from dsa_jax.sharding import spec
+from dsa_jax.sharding import sharding, spec
 from pallas_kernels.arrays import pad_to
 
 LOGITS_TILE = 256  # Rows of a prompt's logits on the device at once.
@@ -32,8 +32,11 @@ class Weights:
     rebuild: Callable[[Sequence[Array]], Model]
 
 
-def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[int] = ()) -> Any:
-    """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis."""
+def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[int] = (), share: bool = False) -> Any:
+    """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis.
+
+    With `share`, every device gets all ranks' last result, so that the first of several hosts can read it.
+    """
     weight_specs: list[PartitionSpec] = [shape.sharding.spec for shape in weights.shapes]
 
     def local(leaves: Sequence[Array], arrays: tuple) -> Any:
@@ -43,7 +46,8 @@ def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[
     def program(leaves: Sequence[Array], *arrays: Any) -> Any:
         rank = spec(["rank"])
         mapped = jax.shard_map(local, mesh=mesh, in_specs=(weight_specs, rank), out_specs=rank, check_vma=False)
-        return mapped(leaves, arrays)
+        *results, last = mapped(leaves, arrays)
+        return *results, lax.with_sharding_constraint(last, sharding(mesh, [])) if share else last
 
     program.__name__ = getattr(function, "func", function).__name__
     return jax.jit(program, donate_argnums=[1 + i for i in donate])

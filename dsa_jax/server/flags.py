@@ -18,6 +18,7 @@ ALIASES = {
     "tp_size": "--tp --tensor-parallel-size -tp",
     "dp_size": "--dp --data-parallel-size -dp",
     "ep_size": "--ep --expert-parallel-size",
+    "dist_init_addr": "--nccl-init-addr",
     "hf_overrides": "--json-model-override-args",
     "context_length": "--max-model-len",
     "max_running_requests": "--max-num-seqs",
