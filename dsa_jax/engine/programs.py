@@ -15,9 +15,9 @@ from dsa_jax.cache import Caches
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
 from dsa_jax.engine.sampling_params import MAX_TOP_LOGPROBS
+from dsa_jax.engine.snapshots import SnapshottingState, copy_slots
 from dsa_jax.models.base import Model
-from dsa_jax.paged_state import PagedState
-from dsa_jax.sharding import spec
+from dsa_jax.sharding import sharding, spec
 from pallas_kernels.arrays import pad_to
 
 LOGITS_TILE = 256  # Rows of a prompt's logits on the device at once.
@@ -32,8 +32,11 @@ class Weights:
     rebuild: Callable[[Sequence[Array]], Model]
 
 
-def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[int] = ()) -> Any:
-    """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis."""
+def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[int] = (), share: bool = False) -> Any:
+    """Jit `function(model, *arrays)`. Outside it the model is its leaves, and arrays have a leading rank axis.
+
+    With `share`, every device gets all ranks' last result, so that the first of several hosts can read it.
+    """
     weight_specs: list[PartitionSpec] = [shape.sharding.spec for shape in weights.shapes]
 
     def local(leaves: Sequence[Array], arrays: tuple) -> Any:
@@ -43,25 +46,44 @@ def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[
     def program(leaves: Sequence[Array], *arrays: Any) -> Any:
         rank = spec(["rank"])
         mapped = jax.shard_map(local, mesh=mesh, in_specs=(weight_specs, rank), out_specs=rank, check_vma=False)
-        return mapped(leaves, arrays)
+        *results, last = mapped(leaves, arrays)
+        return *results, lax.with_sharding_constraint(last, sharding(mesh, [])) if share else last
 
     program.__name__ = getattr(function, "func", function).__name__
     return jax.jit(program, donate_argnums=[1 + i for i in donate])
 
 
 def trunk(
-    model: Model, arrays: list[Array], newest: Array, packed: Array, *, layout: TrunkInput, tree: Any, options: Options
-) -> tuple[list[Array], Array, Array, dict[int, Array]]:
-    """Returns the caches' arrays, the hidden state of the picked tokens and of all tokens, and any selections."""
+    model: Model,
+    live: list[Array],
+    saved: list[Array],
+    newest: Array,
+    packed: Array,
+    *,
+    layout: TrunkInput,
+    trees: list,
+    options: Options,
+) -> tuple[list[Array], list[Array], Array, Array, dict[int, Array]]:
+    """Returns the arrays of caches and snapshots, the hidden state of picked tokens and of all, and any selections."""
     fields = layout.split(packed)
-    picks, tokens = fields.pop("picks"), fields["tokens"]
+    picks, marks, tokens = fields.pop("picks"), fields.pop("marks"), fields["tokens"]
     fields["tokens"] = jnp.where(tokens == ON_DEVICE, newest[fields["slots"][fields["requests"]]], tokens)
-    caches: Caches = jax.tree.unflatten(tree, arrays)
-    state = PagedState(Batch(**fields, decode=layout.decode), caches, options.kernel_backend, options.indexer_path)
+    caches = jax.tree.unflatten(trees[0], live)
+    snapshots = jax.tree.unflatten(trees[1], saved) if layout.marks else Caches({}, ())
+    batch, how = Batch(**fields, decode=layout.decode), (options.kernel_backend, options.indexer_path)
+    state = SnapshottingState(batch, caches, *how, snapshots=snapshots, marks=marks)
     hidden = model(state)
     # One shape for every bucket, so that one set of samplers serves them all.
     picked = pad_to(hidden[picks], layout.limits.slots, 0)
-    return jax.tree.leaves(caches), picked, hidden, state.selections if layout.selections else {}
+    selections = state.selections if layout.selections else {}
+    return jax.tree.leaves(caches), jax.tree.leaves(snapshots), picked, hidden, selections
+
+
+def copy_rings(model: Model, source: list[Array], target: list[Array], pairs: Array, *, trees: list) -> tuple[list]:
+    """From caches to snapshots, or back."""
+    read, written = map(jax.tree.unflatten, trees, (source, target))
+    copy_slots(read, written, pairs)
+    return (jax.tree.leaves(written),)
 
 
 def sampler(
