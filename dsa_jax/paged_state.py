@@ -39,14 +39,14 @@ class PagedState:
             row = jnp.where(tokens >= 0, row[tokens], 0)
         self.caches[cache] = rows.put(kind.format, self.caches[cache], row)
 
-    def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
+    def group(self, cache: Cache[Ring], rows: Rows, ratio: int) -> Groups:
         count = len(self.tokens)
         ends = self.real & (self.positions % ratio == ratio - 1)
         if self.batch.decode:
             tokens = jnp.where(ends, jnp.arange(count), -1)
         else:
             (tokens,) = jnp.nonzero(ends, size=min(count, count // ratio + len(self.batch.slots)), fill_value=-1)
-        (source,), indices = self._recent(cache, Rows(rows, "xla"))
+        (source,), indices = self._recent(cache, rows)
         return Groups(source, indices[tokens], tokens, self.positions[tokens])
 
     def select(

@@ -33,7 +33,7 @@ class State(Protocol):
     def store(self, cache: Cache[Paged], rows: Rows, tokens: Int[Array, " rows"] | None = None) -> None:
         """Keep a row for each of `tokens` (-1 pads), or for every token."""
 
-    def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
+    def group(self, cache: Cache[Ring], rows: Rows, ratio: int) -> Groups:
         """Keep a row a token, and return the latest rows at every token that ends a group of `ratio`."""
 
     def select(

@@ -115,6 +115,10 @@ def read(ref: Ref, offset: Array | int, words: int, *, plus: int = 0, once: bool
     return list(ptx(text, ref, offset, out=(jnp.int32,) * words))
 
 
+def read_byte(ref: Ref, offset: Array, *, plus: int = 0) -> Array:
+    return ptx(_address(1) + f"ld.global.nc.L2::128B.u8 $0, [at+{plus}];", ref, offset, out=(jnp.int32,))[0]
+
+
 def write(ref: Ref, offset: Array | int, words: Sequence[Array], where: Array | bool, most: int = 4) -> None:
     """The reverse of `read`, `most` words at a time."""
     count, text = min(len(words), most), _address(0)

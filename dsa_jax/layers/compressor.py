@@ -11,7 +11,7 @@ from dsa_jax.layers.params import Precision, param
 from dsa_jax.layers.rope import rotation
 from dsa_jax.state import State
 from pallas_kernels.formats import Plain
-from pallas_kernels.rows import Pool, Rows
+from pallas_kernels.rows import Gated, Pool, Rows
 
 
 class Compressor(nnx.Module):
@@ -36,8 +36,8 @@ class Compressor(nnx.Module):
     def __call__(self, x: Input, state: State) -> None:
         """Store an entry for every group that this step completes."""
         ratio = self.entries.kind.ratio
-        gate = self.gate(x) + self.position_bias[...][state.positions % ratio]
-        groups = state.group(self.pending, jnp.concatenate([self.kv(x), gate], axis=-1), ratio)
+        gated = Gated(self.kv(x), self.gate(x), self.position_bias[...], state.positions)
+        groups = state.group(self.pending, Rows(gated, state.backend), ratio)
         # With two spans, a token's first channels feed the next entry, and the rest its own.
         pooled = Rows(Pool(groups.rows, groups.indices, 1 + self.overlap, x.dtype), state.backend)
         turn = rotation(groups.last_position + 1 - ratio, self.rope)

@@ -34,7 +34,7 @@ class Matrix(nnx.Module):
         self.scale = param(*scales, scale_axes)
 
     def stored(self) -> Array | Quantised:
-        """The matrix of a product, whose other side comes from `Input.operand` and whose outputs go through `result`."""
+        """The matrix of a product, whose rows come from `Input.operand` and whose outputs go through `result`."""
         if not self.quantised:
             return self.weight[...]
         stored = Quantised(self.weight[...], self.scale[...])

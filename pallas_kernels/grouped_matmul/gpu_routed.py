@@ -32,8 +32,9 @@ def obstacle(weights: Array | Quantised) -> str | None:
 
 
 def choose_shape(rows: int, experts: int, weights: Array | Quantised) -> Shape:
+    """Warps split the inputs only if there are too few experts to fill the card otherwise."""
     row_tiles = 1 if rows <= ROWS else 2 if rows <= ROWS * experts else 4
-    return Shape(2 if row_tiles == 4 else 4, row_tiles, 2 if gpu_few.bits(weights) == 4 else 1, 4)
+    return Shape(2, row_tiles, 2 if gpu_few.bits(weights) == 4 else 1, 4, teams=1 if rows <= 2 * ROWS else 4)
 
 
 @partial(jax.jit, static_argnames="shape")

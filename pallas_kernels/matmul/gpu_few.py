@@ -23,6 +23,9 @@ from pallas_kernels.simt import Ref
 
 OUTPUTS, ROWS = 16, 8  # Of one `mma`.
 LINE = 128  # Bytes.
+EARLY_TILES = 4  # Up to this many tiles of rows there are registers to load them ahead, as the weights are.
+
+type Totals = list[Sequence[Array]]
 
 
 def bits(weights: Any) -> int:
@@ -64,6 +67,14 @@ def scratch(shapes: Sequence[Shape]) -> Any:
     return plgpu.SMEM((max(s.warps * s.output_tiles * s.row_tiles for s in shapes) * WARP * 4,), jnp.float32)
 
 
+class _Loaded(NamedTuple):
+    """One step's operands, as they are stored."""
+
+    weights: list[list[Array]]
+    scales: list[Array]  # FP4 has one for each output, and FP8 one for all.
+    rows: list[tuple[list[Array], list[Array]]]
+
+
 @dataclass
 class Tile:
     """`shape.outputs` outputs from `first_output`, summed over `steps` steps from `first_step`."""
@@ -84,18 +95,7 @@ class Tile:
         self.members = shape.warps // shape.teams
         warp, self.lane = thread >> 5, thread & (WARP - 1)
         self.output = self.first_output + lax.div(warp, self.members) * OUTPUTS * shape.output_tiles
-        # A thread reads one row of each tile, and gets the sums of two others.
-        self.reads = [self.place(ROWS * n + (self.lane >> 2))[0] for n in range(shape.row_tiles)]
-        self.sums = [
-            [self.place(ROWS * n + 2 * (self.lane & 3) + i)[0] for i in range(2)] for n in range(shape.row_tiles)
-        ]
-        member = lax.rem(warp, self.members)
-        totals = lax.fori_loop(
-            0,
-            lax.div(self.steps // shape.steps - member + self.members - 1, self.members),
-            lambda i, totals: self._add(self.first_step + (member + i * self.members) * shape.steps, totals),
-            [(jnp.float32(0),) * 4] * (shape.output_tiles * shape.row_tiles),
-        )
+        totals = self._sum(lax.rem(warp, self.members))
         address = simt.shared_address(self.scratch) + 16 * self.lane
         for i, total in enumerate(totals):
             simt.store_shared(address + (warp * len(totals) + i) * 16 * WARP, *total)
@@ -103,80 +103,93 @@ class Tile:
         turns = lax.div(shape.teams * len(totals) - warp + shape.warps - 1, shape.warps)
         pl.loop(0, turns)(lambda i: self._finish(address, warp + i * shape.warps))
 
-    def _add(self, first: Array, totals: list[Sequence[Array]]) -> list[Sequence[Array]]:
-        """All loads come first, so that they are in flight together."""
-        shape, quad, width = self.shape, self.lane & 3, bits(self.weights)
-        quantised, rounded = isinstance(self.weights, Quantised), isinstance(self.x, Rounded)
-        values, x = (self.weights.values if quantised else self.weights), (self.x.values if rounded else self.x)
-        inputs, last = step_inputs(self.weights), self.weights.shape[0] - 1
-        row_bytes, step_bytes, x_size = self.weights.shape[1] * width // 8, inputs * width // 8, x.dtype.itemsize
-        per_load = LINE // width  # Inputs in a thread's 16 bytes. Four threads read 64 bytes side by side.
-        loads = range(step_bytes // 64)
+    def _sum(self, member: Array) -> Totals:
+        """Members take turns of `shape.steps` steps. Each step's registers are refilled as soon as they are used."""
+        shape, turns = self.shape, self.steps // self.shape.steps
+        # A thread reads one row of each tile and two outputs of each, and gets the sums of two other rows.
+        tiles, mine, quad = range(shape.row_tiles), self.lane >> 2, self.lane & 3
+        self.reads = [self.place(ROWS * n + mine)[0] for n in tiles]
+        self.sums = [[self.place(ROWS * n + 2 * quad + i)[0] for i in range(2)] for n in tiles]
+        outputs = (self.output + 2 * mine + OUTPUTS * (i // 2) + i % 2 for i in range(2 * shape.output_tiles))
+        self.outputs = [jnp.minimum(output, self.weights.shape[0] - 1) for output in outputs]
 
-        outputs = [
-            jnp.minimum(self.output + 2 * (self.lane >> 2) + OUTPUTS * (i // 2) + i % 2, last)
-            for i in range(2 * shape.output_tiles)
-        ]
-        offsets = [output * row_bytes + first * step_bytes + 16 * quad for output in outputs]
-        stored = [
-            [
-                [w for j in loads for w in simt.read(values, at, 4, plus=step * step_bytes + 64 * j, once=True)]
-                for at in offsets
-            ]
-            for step in range(shape.steps)
-        ]
+        def first_of(turn: Array) -> Array:
+            return self.first_step + jnp.minimum(turn, turns - 1) * shape.steps
+
+        def one(i: Array, carry: tuple[Totals, list[_Loaded]]) -> tuple[Totals, list[_Loaded]]:
+            (totals, loaded), turn, refilled = carry, member + i * self.members, []
+            self._prefetch(first_of(turn + 2 * self.members), turn + 2 * self.members < turns)
+            for step, data in enumerate(loaded):
+                totals = self._add(data, first_of(turn), step, totals)
+                refilled.append(self._load(first_of(turn + self.members), step) if turns > self.members else data)
+            return totals, refilled
+
+        loaded = [self._load(first_of(member), step) for step in range(shape.steps)]
+        self._prefetch(first_of(member + self.members), member + self.members < turns)
+        zeros = [(jnp.float32(0),) * 4] * (shape.output_tiles * shape.row_tiles)
+        return lax.fori_loop(0, lax.div(turns - member + self.members - 1, self.members), one, (zeros, loaded))[0]
+
+    def _load(self, first: Array, step: int) -> _Loaded:
+        weights, width, quad = self.weights, bits(self.weights), self.lane & 3
+        values, step_bytes = weights.values if width <= 8 else weights, step_inputs(weights) * width // 8
+        stored = []
+        for output in self.outputs:  # Four threads read 64 bytes side by side.
+            at = output * (weights.shape[1] * width // 8) + first * step_bytes + 16 * quad
+            pluses = range(step * step_bytes, (step + 1) * step_bytes, 64)
+            stored.append([word for plus in pluses for word in simt.read(values, at, 4, plus=plus, once=True)])
+        scales = [weights.scales[lax.div(self.first_output, BLOCK), first + step]] if width == 8 else []
         if width == 4:
-            scale_bytes = self.weights.scales.shape[1]
-            exponents = [simt.read(self.weights.scales, o * scale_bytes + 4 * first, shape.steps) for o in outputs]
-        self._prefetch(values, first + self.members * shape.steps, row_bytes, step_bytes)
-        x_offsets = [
-            (row * x.shape[1] + self.first_input + first * inputs + quad * per_load) * x_size for row in self.reads
-        ]
+            offsets = (output * weights.scales.shape[1] + 4 * first + quad for output in self.outputs)
+            scales = [simt.read_byte(weights.scales, at, plus=4 * step) for at in offsets]
+        early = range(self.shape.row_tiles if self.shape.row_tiles <= EARLY_TILES else 0)
+        return _Loaded(stored, scales, [self._load_rows(first, step, n) for n in early])
+
+    def _load_rows(self, first: Array, step: int, tile: int) -> tuple[list[Array], list[Array]]:
+        rounded, inputs, per_load = isinstance(self.x, Rounded), step_inputs(self.weights), LINE // bits(self.weights)
+        x, size = (self.x.values, 1) if rounded else (self.x, 2)
+        at = (self.reads[tile] * x.shape[1] + self.first_input + first * inputs + (self.lane & 3) * per_load) * size
+        pluses = range(step * inputs * size, (step + 1) * inputs * size, 4 * per_load * size)
+        words = [word for plus in pluses for word in simt.read(x, at, per_load * size // 4, plus=plus)]
+        return words, [self.x.scales[first + step, row] for row in self.sums[tile]] if rounded else []
+
+    def _add(self, data: _Loaded, first: Array, step: int, totals: Totals) -> Totals:
+        shape, width, totals = self.shape, bits(self.weights), list(totals)
 
         @cache
-        def weight_pairs(step: int, i: int) -> Sequence[Array]:
-            words = stored[step][i]
+        def weight_pairs(i: int) -> Sequence[Array]:
             if width == 4:
-                return fragments.from_fp4(words, exponents[i][step] >> 8 * quad & 255)
-            return {8: fragments.from_fp8, 16: list, 32: fragments.from_float32}[width](words)  # type: ignore[operator]
+                return fragments.from_fp4(data.weights[i], data.scales[i])
+            convert: Any = {8: fragments.from_fp8, 16: list, 32: fragments.from_float32}[width]
+            return convert(data.weights[i])
 
         @cache
-        def row_pairs(step: int, n: int) -> Sequence[Array]:
-            pluses = [(step * inputs + 4 * per_load * j) * x_size for j in loads]
-            words = [w for plus in pluses for w in simt.read(x, x_offsets[n], per_load * x_size // 4, plus=plus)]
-            return fragments.from_fp8(words, like_fp4=width == 4) if rounded else words
-
-        @cache
-        def scales(step: int, n: int) -> list[Array]:
-            if not quantised:
-                return []
-            scale = jnp.float32(2.0**fragments.FP4_SHIFT)
-            if width == 8:
-                scale = self.weights.scales[lax.div(self.first_output, BLOCK), first + step]
-            block = self.first_input // BLOCK + first + step
-            return [scale * self.x.scales[block, row] if rounded else scale for row in self.sums[n]]
+        def row_pairs(tile: int) -> tuple[Sequence[Array], list[Array]]:
+            words, scales = data.rows[tile] if data.rows else self._load_rows(first, step, tile)
+            if not scales:
+                return words, data.scales * 2
+            factor = 2.0**fragments.FP4_SHIFT if width == 4 else data.scales[0]
+            return fragments.from_fp8(words, like_fp4=width == 4), [scale * factor for scale in scales]
 
         # The operand with fewer tiles stays in registers while the other passes.
-        pairs = list(itertools.product(range(shape.output_tiles), range(shape.row_tiles)))
-        pairs.sort(key=lambda pair: pair[shape.row_tiles > shape.output_tiles])
-        totals = list(totals)
-        for step, (m, n) in itertools.product(range(shape.steps), pairs):
-            x_pairs, factors, i = row_pairs(step, n), scales(step, n), m * shape.row_tiles + n
-            even, odd = weight_pairs(step, 2 * m), weight_pairs(step, 2 * m + 1)
-            totals[i] = fragments.add_product(totals[i], even, odd, x_pairs, factors)
+        pairs = itertools.product(range(shape.output_tiles), range(shape.row_tiles))
+        for m, n in sorted(pairs, key=lambda pair: pair[shape.row_tiles > shape.output_tiles]):
+            i, rows = m * shape.row_tiles + n, row_pairs(n)
+            totals[i] = fragments.add_product(totals[i], weight_pairs(2 * m), weight_pairs(2 * m + 1), *rows)
         return totals
 
-    def _prefetch(self, values: Ref, step: Array, row_bytes: int, step_bytes: int) -> None:
-        """The warp's next weights leave memory while it multiplies these."""
+    def _prefetch(self, first: Array, wanted: Array) -> None:
+        """Weights for which there are no registers yet go as far as the L2 cache."""
         if self.steps <= self.members * self.shape.steps:
             return
+        width = bits(self.weights)
+        values, step_bytes = self.weights.values if width <= 8 else self.weights, step_inputs(self.weights) * width // 8
         per_output = self.shape.steps * step_bytes // LINE
         lines = OUTPUTS * self.shape.output_tiles * per_output
-        for first in range(0, lines, WARP):
-            line = first + self.lane
+        for done in range(0, lines, WARP):
+            line = done + self.lane
             output = self.output + lax.div(line, per_output)
-            wanted = (line < lines) & (output < values.shape[0]) & (step < self.first_step + self.steps)
-            simt.prefetch(values, output * row_bytes + step * step_bytes + lax.rem(line, per_output) * LINE, wanted)
+            at = output * (self.weights.shape[1] * width // 8) + first * step_bytes + lax.rem(line, per_output) * LINE
+            simt.prefetch(values, at, wanted & (line < lines) & (output < values.shape[0]))
 
     def _finish(self, address: Array, index: Array) -> None:
         """Add up the members' sums for one `mma`'s outputs and rows, and write them."""

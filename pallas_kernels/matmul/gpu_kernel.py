@@ -280,4 +280,5 @@ def multiply(x: Rounded, weights: Quantised, tiles: Tiles, shape: Shape) -> Arra
         blocks=blocks,
         warpgroups=shape.warpgroups + 1 + fp4 * shape.converters,
         scratch_types=[smem],
+        name="grouped_scaled_matmul" if weights.shape[0] > 1 else None,
     )

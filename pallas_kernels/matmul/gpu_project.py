@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.formats import Rounded
+from pallas_kernels.formats import BLOCK, Rounded
 from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.matmul import gpu_few
 from pallas_kernels.matmul.gpu_few import ROWS, Shape, Tile
@@ -18,7 +18,9 @@ from pallas_kernels.simt import Ref
 MOST_ROWS = 64
 WARPS = 8
 # Tiles of outputs and of rows in a warp, and teams of warps.
-_TILINGS = (4, 1, 1), (4, 2, 1), (2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 1), (2, 1, 1), (1, 4, 1), (1, 2, 1), (1, 1, 1)
+_TILINGS = [(2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 4), (2, 2, 1), (1, 4, 1), (1, 2, 1)]
+_TILINGS += [(2, 1, 4), (2, 1, 2), (2, 1, 1), (1, 1, 1)]
+_START = 8 * 48 * 1024  # The bits that a block could have read in the time it takes to start and to end.
 
 
 def suits(product: Product) -> bool:
@@ -31,8 +33,8 @@ def suits(product: Product) -> bool:
 
 def obstacle(product: Product) -> str | None:
     outputs = product.weight.shape[0]
-    if product.groups > 1 and outputs % (64 * product.groups):
-        return f"groups of {outputs // product.groups} outputs are not a multiple of 64"
+    if product.groups > 1 and outputs % (BLOCK * product.groups):
+        return f"groups of {outputs // product.groups} outputs are not a multiple of {BLOCK}"
     if not isinstance(product.x, Rounded) and (product.x.dtype != jnp.bfloat16 or gpu_few.bits(product.weight) == 4):
         return f"the rows are {product.x.dtype}"
     return gpu_few.obstacle(product.weight)
@@ -42,32 +44,40 @@ def _blocks(product: Product, shape: Shape, splits: int) -> int:
     return pl.cdiv(product.x.shape[0], shape.rows) * pl.cdiv(product.weight.shape[0], shape.outputs) * splits
 
 
-def choose_shape(product: Product, splits: int, share: float) -> Shape:
-    """The one that reads least on the busiest multiprocessor, given this product's `share` of them."""
-    rows, bits = product.x.shape[0], gpu_few.bits(product.weight)
-    steps = product.weight.shape[1] // gpu_few.step_inputs(product.weight) // splits
-    least = 2 if bits == 4 else 1  # Whole lines.
-    shapes = []
+def _candidates(product: Product, splits: int) -> list[tuple[int, int, Shape]]:
+    """For each shape, the bits that one block reads and that all do. Rows count as bfloat16, which they become."""
+    (rows, _), (_, inputs), bits = product.x.shape, product.weight.shape, gpu_few.bits(product.weight)
+    steps, found = inputs // gpu_few.step_inputs(product.weight) // splits, []
     for outputs, row_tiles, teams in _TILINGS:
         if row_tiles <= pl.next_power_of_2(pl.cdiv(rows, ROWS)):
-            # About 64 registers of weights in flight, unless the sums need them or warps would have no work.
-            most = min(4 // outputs if row_tiles <= 2 else 1, steps * teams // WARPS)
-            at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), least)
-            shapes.append(Shape(outputs, row_tiles, at_once, WARPS, teams))
+            # About 64 registers of operands in flight, unless warps would have no work. FP4 needs two for a line.
+            most = min(4 // max(outputs, row_tiles), steps * teams // WARPS)
+            at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), 2 if bits == 4 else 1)
+            shape = Shape(outputs, row_tiles, at_once, WARPS, teams)
+            block = (shape.outputs * bits + min(rows, shape.rows) * 16) * inputs // splits + _START
+            found.append((block, block * _blocks(product, shape, splits), shape))
+    return found
 
-    def cost(shape: Shape) -> float:
-        block = shape.outputs * bits + min(rows, shape.rows) * (8 if isinstance(product.x, Rounded) else 16)
-        # Two blocks at once hide each other's waits.
-        return block * (max(_blocks(product, shape, splits) / (MULTIPROCESSORS * share), 1) + 0.5)
 
-    return min(shapes, key=cost)
+def choose_shapes(products: Sequence[Product], splits: int) -> list[Shape]:
+    """Large blocks read the rows less often, but the launch lasts as long as its largest block."""
+    each = [_candidates(product, splits) for product in products]
+
+    def within(most: int) -> list[tuple[int, int, Shape]]:
+        return [min(found, key=lambda c: (max(c[0], most), c[1])) for found in each]
+
+    def time(plan: list[tuple[int, int, Shape]]) -> float:
+        longest, blocks = max(c[0] for c in plan), sum(c[1] // c[0] for c in plan)
+        return longest if blocks <= MULTIPROCESSORS else sum(c[1] for c in plan) / MULTIPROCESSORS + longest / 2
+
+    best = min((within(block) for found in each for block, _, _ in found), key=time)
+    return [shape for _, _, shape in best]
 
 
 @partial(jax.jit, static_argnames="splits")
 def project(products: Sequence[Product], splits: int = 1) -> list[Array]:
     """Each result is [splits, rows, outputs]: the sums over equal shares of the inputs."""
-    sizes = [p.weight.shape[0] * p.weight.shape[1] * gpu_few.bits(p.weight) for p in products]
-    shapes = [choose_shape(p, splits, size / sum(sizes)) for p, size in zip(products, sizes, strict=True)]
+    shapes = choose_shapes(products, splits)
     counts = [_blocks(p, shape, splits) for p, shape in zip(products, shapes, strict=True)]
 
     def one(product: Product, shape: Shape, out: Ref, scratch: Ref, block: Array) -> None:
@@ -95,7 +105,7 @@ def project(products: Sequence[Product], splits: int = 1) -> list[Array]:
         list(products),
         out_type=[jax.ShapeDtypeStruct((splits, p.x.shape[0], p.weight.shape[0]), p.dtype) for p in products],
         blocks=sum(counts),
-        warpgroups=WARPS // 4,
+        warpgroups=shapes[0].warps // 4,
         scratch_types=[gpu_few.scratch(shapes)],
         name="split_matmul" if splits > 1 else None,
     )

@@ -10,9 +10,9 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, Rounded, Stored, put
 from pallas_kernels.fusion import fuses
 from pallas_kernels.rows import gpu
-from pallas_kernels.rows.reference import Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
+from pallas_kernels.rows.reference import Gated, Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
 
-__all__ = ["Merge", "Norm", "Pool", "Rotate", "Rows", "SwiGlu"]
+__all__ = ["Gated", "Merge", "Norm", "Pool", "Rotate", "Rows", "SwiGlu"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from pallas_kernels import lanes, simt
 from pallas_kernels.formats import BLOCK, FP8, Format, Fp8Rows, IndexKeys, Plain, Stored
 from pallas_kernels.lanes import WARP, Lanes, Values
 from pallas_kernels.launch import launch
-from pallas_kernels.rows.reference import MASKED, Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
+from pallas_kernels.rows.reference import MASKED, Gated, Merge, Norm, Pool, Rotate, Start, Step, SwiGlu
 from pallas_kernels.simt import WARPGROUP, Ref
 
 POOL_AT_ONCE = 16  # Rows whose loads are in flight together.
@@ -31,7 +31,7 @@ type Target = Format | Rounding | None
 
 def _spread(start: Start, steps: Sequence[Step], dim: int, target: Target) -> tuple[int, int] | None:
     """The threads of a vector, and the values of each. Blocks of channels that need no others count as vectors."""
-    if not steps and not isinstance(start, Pool | Merge) and not isinstance(target, Format):
+    if not steps and not isinstance(start, Pool | Merge) and not isinstance(target, Fp8Rows | IndexKeys):
         return None if dim % BLOCK else (BLOCK // 8, 8)
     for width in (4,) if isinstance(start, Pool | Merge) else (16, 8):
         threads, fits = dim // width, WARP if isinstance(start, Pool) else 1
@@ -42,8 +42,8 @@ def _spread(start: Start, steps: Sequence[Step], dim: int, target: Target) -> tu
 
 def obstacle(start: Start, steps: Sequence[Step], spec: ShapeDtypeStruct, target: Target) -> str | None:
     dim = spec.shape[-1]
-    if spec.dtype != jnp.bfloat16:
-        return f"the rows are {spec.dtype}, not bfloat16"
+    if spec.dtype != (jnp.float32 if isinstance(start, Gated) and not steps else jnp.bfloat16):
+        return f"the rows are {spec.dtype}"
     if (spread := _spread(start, steps, dim, target)) is None:
         return f"vectors of {dim} do not spread over a warp or whole warpgroups"
     if any(isinstance(step, Rotate) and (not step.interleaved or step.cos.shape[1] % 8) for step in steps):
@@ -53,8 +53,8 @@ def obstacle(start: Start, steps: Sequence[Step], spec: ShapeDtypeStruct, target
             return f"{target} has a short or long block"
         case IndexKeys() if not target.fp8 or spread[0] > WARP:
             return f"{target} is not in FP8 within a warp"
-        case Plain() if target.dtype != jnp.bfloat16:
-            return f"{target} is not in bfloat16"
+        case Plain() if target.dtype != spec.dtype:
+            return f"{target} is not in {spec.dtype}"
         case Format() if type(target) not in (Plain, Fp8Rows, IndexKeys):
             return f"{target} is not a GPU's format"
     return None
@@ -85,6 +85,12 @@ class _Thread:
                     limit = float(jnp.bfloat16.dtype.type(limit))
                     gates, ups = [jnp.minimum(x, limit) for x in gates], [jnp.clip(x, -limit, limit) for x in ups]
                 return lanes.to_bfloat16([x * lanes.sigmoid(x) * y for x, y in zip(gates, ups, strict=True)])
+            case Gated():
+                ratio, dim = start.biases.shape
+                rows = start.values.at[self.token], start.gates.at[self.token]
+                rows += (start.biases.at[lax.rem(start.positions[self.token], ratio)],)
+                parts = [lanes.load(row, lax.rem(self.first, dim), self.width) for row in rows]
+                return [lax.select(self.first < dim, x, gate + bias) for x, gate, bias in zip(*parts, strict=True)]
             case Pool():
                 return lanes.to_bfloat16(self._pool(start))
             case Merge():

@@ -38,6 +38,20 @@ class SwiGlu:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Gated:
+    """The rows that `Pool` reads: values, then gates with the bias of the token's place in its group."""
+
+    values: Float[Array, "tokens dim"]
+    gates: Float[Array, "tokens dim"]
+    biases: Float[Array, "ratio dim"]
+    positions: Int[Array, " tokens"]
+
+    def __call__(self) -> Float[Array, "tokens 2*dim"]:
+        return jnp.concatenate([self.values, self.gates + self.biases[self.positions % len(self.biases)]], axis=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Pool:
     """Each group's values, weighted by a softmax of its gates for every channel. -1 pads `indices`.
 
@@ -105,5 +119,5 @@ class Rotate:
         return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(turned), start, -1)
 
 
-type Start = Array | SwiGlu | Pool | Merge
+type Start = Array | SwiGlu | Gated | Pool | Merge
 type Step = Norm | Rotate

@@ -27,7 +27,7 @@ def test_products_of_every_type_together(backend, rows):
     assert_close(found[3], f64(x) @ f64(f32).T, 1e-5)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(2, 256), (40, 256), (1, 16384), (64, 8192)])
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 512), (40, 512), (1, 16384), (64, 8192)])
 def test_groups(backend, rows, outputs):
     rng = np.random.default_rng(rows)
     x, (weight, exact) = normal(rng, rows, 4 * 512), random_weights(rng, (outputs, 512), False)

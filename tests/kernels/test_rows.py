@@ -5,7 +5,7 @@ from backends import f64
 from fused import assert_close, backend, normal, rms_norm, sigmoid  # noqa: F401
 
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain, Rounded
-from pallas_kernels.rows import Merge, Norm, Pool, Rotate, Rows, SwiGlu
+from pallas_kernels.rows import Gated, Merge, Norm, Pool, Rotate, Rows, SwiGlu
 
 BF16 = jnp.dtype("bfloat16")
 
@@ -65,6 +65,15 @@ def test_merge_then_rotate(backend):
     shares, (rotate, exact) = np.exp(f64(logs))[..., :8, None], rotation(rng, 2)
     expected = exact((f64(parts) * shares).sum(0) / shares.sum(0))
     assert_close(Rows(Merge(parts, logs), backend).then(rotate).array(), expected)
+
+
+def test_gated_rows_are_stored_exactly(backend):
+    rng, format = np.random.default_rng(7), Plain(512, jnp.dtype("float32"))
+    values, gates, biases = (normal(rng, rows, 256, dtype=np.float32) for rows in (2, 2, 4))
+    rows = Rows(Gated(values, gates, biases, jnp.asarray([9, 3])), backend)
+    expected = np.ones((4, 512), np.float32)
+    expected[[3, 1]] = np.concatenate([values, np.asarray(gates) + np.asarray(biases)[[1, 3]]], axis=1)
+    np.testing.assert_array_equal(rows.put(format, (jnp.ones((4, 512)),), jnp.asarray([3, 1]))[0], expected)
 
 
 def test_index_queries(backend):
