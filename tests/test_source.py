@@ -48,6 +48,8 @@ def test_the_hub_gives_only_what_is_needed(hub, tmp_path):
     result = convert("owner/model", tmp_path / "one", layers=1)
     assert hub.fetched() == SMALL | {"top.safetensors", "layer-0.safetensors"}
     raw.assert_same_bits(weights_of(load_model(result)), weights_of(load_model("v4-fp4", num_hidden_layers=1)))
+    locate("owner/model", layers=1, mtp=3)
+    assert hub.fetched() == SMALL | {"top.safetensors", "layer-0.safetensors", "mtp.safetensors"}
     locate("owner/model")
     assert hub.fetched() == SMALL | SHARDS
 

@@ -27,7 +27,10 @@ def mix(
     weights: Float[Array, "tokens active"],
     experts: int,
 ) -> Float[Array, "tokens hidden"]:
-    """The weighted sum of each token's experts, once added up over a rank's devices. Padding chooses `experts`."""
+    """The weighted sum of each token's experts, once added up over a rank's devices.
+
+    Padding chooses `experts`, and its result is undefined.
+    """
     x, chosen, weights = (collectives.gather(array, "pooled_tokens") for array in (x, chosen, weights))
     tokens, senders = len(x), collectives.parts("sent_tokens")
     if senders > 1:
@@ -38,7 +41,7 @@ def mix(
             for array, fill in ((x, 0), (chosen, experts), (weights, 0))
         )
     out = (_in_rounds if collectives.parts("experts") > 1 else _here)(run, x, chosen, experts)
-    mixed = jnp.where(chosen[:, :1] < experts, (out * weights[..., None]).sum(1), 0)
+    mixed = (out * weights[..., None]).sum(1)
     if senders > 1:
         mixed = lax.dynamic_update_slice_in_dim(jnp.zeros_like(mixed, shape=(whole, x.shape[1])), mixed, start, 0)
     return collectives.scatter_total(mixed[:tokens], "pooled_tokens")

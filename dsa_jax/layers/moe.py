@@ -106,4 +106,5 @@ class Moe(nnx.Module):
         chosen, weights = self.router(x, state.tokens)
         chosen = jnp.where(state.real[:, None], chosen, self.config.experts)
         routed = mix(partial(self.experts, backend=state.backend), x, chosen, weights, self.config.experts)
+        routed = jnp.where(state.real[:, None], routed, 0)
         return total((routed + self.shared(x, state, summed=False)).astype(x.dtype), "mlp")

@@ -80,23 +80,21 @@ def test_one_device_has_no_collective(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "name"),
+    ("preset", "name", "layers"),
     [
-        ("DeepSeek-V4-Flash", "tp8 dp2 ep8 attention robin"),
-        slow("DeepSeek-V4-Flash", "tp8"),
-        slow("DeepSeek-V3.2", "tp8 dp8 ep8 attention"),
-        slow("DeepSeek-V3.2", "tp8 seq"),
-        slow("GLM-5", "tp8 ep8"),
-        slow("GLM-5-FP8", "tp8 dp4 ep2 attention head"),
+        ("DeepSeek-V4-Flash", "tp8 dp2 ep8 attention robin", 3),
+        slow("DeepSeek-V4-Flash", "tp8", 4),
+        slow("GLM-5-FP8", "tp8 dp4 ep2 attention head seq", 4),
+        slow("DeepSeek-V3.2", "tp8 dp8 ep8 attention", None),
+        slow("GLM-5", "tp8 ep8", None),
+        slow("DeepSeek-V4-Flash", "tp8 dp8 ep8 attention", None),
     ],
 )
-def test_real_configs_lower_for_cuda_with_the_kernels(tmp_path, monkeypatch, request, caplog, preset, name):
-    """With --slow, at their full depth and for decoding too."""
+def test_real_configs_lower_for_cuda_with_the_kernels(tmp_path, monkeypatch, caplog, preset, name, layers):
     monkeypatch.setattr(dispatch, "device_obstacle", lambda: None)
-    whole = request.config.getoption("--slow")
-    raw = PRESETS[preset] | ({} if whole else {"num_hidden_layers": 1, "compress_ratios": [4]})
+    raw = PRESETS[preset] | ({"num_hidden_layers": layers} if layers else {})
     programs = catalogue(tmp_path, raw, name, tokens=8192)
-    for key in [programs.prefills[-1], programs.decodes[-1]][: 1 + whole]:
+    for key in [programs.prefills[-1], programs.decodes[-1]][: 1 + (layers == 4)]:
         with dispatch.record() as choices:
             traced = programs._trace(key)
         assert {choice.op for choice in choices} >= {"indexer", "topk", "sparse_attention", "grouped_matmul"}

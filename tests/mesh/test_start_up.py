@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import raw_checkpoints as raw
-from layouts import layout
+from layouts import layout, slow
 from reference_models import BFLOAT16, FIXTURES, FLOAT32, load_model, weights_of
 
 from checkpoints_convert import convert, shards
@@ -48,7 +48,7 @@ def test_every_layout_has_its_sizes():
             assert [*map(apart.size, axes), apart.mesh.size] == [dp, tp, ep, tp // ep, tp * dp]
 
 
-@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("converted", [False, slow(True)])
 def test_a_mesh_loads_the_same_bits(tmp_path, converted):
     folder = FIXTURES / "v4-fp4"
     if converted:
