@@ -1,5 +1,6 @@
 """`State` for one whole sequence, with no cache. It is matrix products and masks, so it can be differentiated."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, IndexKeys, Plain, hadamard, quantise
 
 TILE = 2**26  # The most scores, over all heads, that one sequence holds at once.
+MAX_PAIRS = 2**28  # Of a token and an entry. A layer holds a few arrays of that size.
 NEVER = -1e30  # A masked score. Infinity would make gradients NaN.
 
 
@@ -27,6 +29,7 @@ class Reading(NamedTuple):
     scores: Float[Array, "tokens entries"]
     selected: Mask
     attention: Float[Array, "tokens entries"]
+    visible: Mask
     dense_attention: Callable[[], Float[Array, "tokens entries"]]
 
     def index_loss(self) -> Float[Array, " tokens"]:
@@ -56,6 +59,9 @@ class CachelessState:
     def store(
         self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
     ) -> None:
+        if len(self.tokens) * len(rows) > MAX_PAIRS:
+            most = math.isqrt(MAX_PAIRS * cache.kind.ratio)
+            raise ValueError(f"the prompt is too long for a pass with no cache; use at most {most} tokens")
         self._rows[cache.name] = _rounded(rows, cache.kind.format)
 
     def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
@@ -105,7 +111,7 @@ class CachelessState:
             )
             selected = selectors.as_mask(self.selector(choice), visible)
         mixed, attention = over(selected)
-        self.readings[layer] = Reading(selection, selected, attention, lambda: over(visible)[1])
+        self.readings[layer] = Reading(selection, selected, attention, visible, lambda: over(visible)[1])
         return mixed
 
 

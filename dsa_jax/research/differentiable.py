@@ -8,10 +8,14 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.engine.checks import check_integer
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
 from dsa_jax.research import selectors
 from dsa_jax.research.cacheless import CachelessState
 from dsa_jax.research.selectors import Selector
+
+INDEXERS = nnx.All(nnx.Param, nnx.PathContains("indexer"))  # An NNX filter.
 
 
 class Output(NamedTuple):
@@ -30,14 +34,21 @@ def forward(
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 1 or not len(tokens) or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be one sequence of ids, not {tokens.dtype}{list(tokens.shape)}")
+    if k is not None and not isinstance(k, Array):
+        check_integer("k", k, 0, 2**31 - 1)
     state = CachelessState(tokens, selector, k)
     logits = model.logits(with_detached_indexers(model)(state))
     return Output(logits, sum((reading.index_loss().mean() for reading in state.readings.values()), jnp.zeros(())))
 
 
-def is_indexer(path: tuple[Any, ...], variable: Any) -> bool:
-    """An NNX filter for the indexers' parameters."""
-    return "indexer" in path
+def dequantised(model: Model) -> Model:
+    """A copy whose FP8 and FP4 matrices are expanded to its `dtype`. Gradients cannot pass through those formats."""
+    copy = nnx.clone(model)
+    for matrix in [module for _, module in nnx.iter_modules(copy) if isinstance(module, Matrix) and module.quantised]:
+        matrix.weight.set_value(matrix.expanded(copy.precision.dtype))
+        matrix.quantised = False
+        del matrix.scale
+    return copy
 
 
 class Detached(nnx.Module):

@@ -1,13 +1,17 @@
 """Ways to choose the entries that attention reads. A selector is any function of `Candidates`, written in JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.arrays import pad_to
 
 type Mask = Bool[Array, "tokens entries"]
 type Selector = Callable[[Candidates], Mask | Int[Array, "tokens k"]]
@@ -52,6 +56,23 @@ def oracle(candidates: Candidates) -> Mask:
 def random(candidates: Candidates) -> Mask:
     """Any k entries, drawn afresh for each token and layer, and the same on every run."""
     return candidates.best(jax.random.uniform(jax.random.key(candidates.layer), candidates.visible.shape))
+
+
+def replay(selections: Mapping[int, ArrayLike]) -> Selector:
+    """Saved entry numbers, as `LLM.selections` gives them. The indexer serves other layers, and later tokens."""
+    saved = {int(layer): np.asarray(rows) for layer, rows in selections.items()}
+    for layer, rows in saved.items():
+        if rows.ndim != 2 or rows.dtype.kind != "i":
+            raise ValueError(f"selections[{layer}] must be int[tokens, k], not {rows.dtype}{list(rows.shape)}")
+    return Partial(_replay, saved)
+
+
+def _replay(saved: dict[int, Array], candidates: Candidates) -> Mask:
+    if candidates.layer not in saved:
+        return indexer(candidates)
+    tokens, rows = len(candidates.visible), saved[candidates.layer]
+    replayed = as_mask(pad_to(rows[:tokens], tokens), candidates.visible)
+    return jnp.where(jnp.arange(tokens)[:, None] < len(rows), replayed, indexer(candidates))
 
 
 @jax.jit

@@ -1,0 +1,79 @@
+"""What a `Lab` runs on the device: one pass with no cache, and what is kept of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from dsa_jax.engine.programs import LOGITS_TILE
+from dsa_jax.models import Model
+from dsa_jax.research.cacheless import CachelessState
+from dsa_jax.research.selectors import Candidates, Mask, Selector, as_mask, indexer
+from pallas_kernels.dispatch import Backend
+
+type Keep = Callable[[Model, CachelessState], Any]
+
+
+def run(keep: Keep, backend: Backend, model: Model, tokens: Array, selector: Selector, k: Array) -> Any:
+    return keep(model, CachelessState(tokens, selector, k, backend))
+
+
+def logits(model: Model, state: CachelessState) -> Array:
+    return model.logits(model(state))
+
+
+def predictions(model: Model, state: CachelessState) -> tuple[Array, Array]:
+    """The loss of each token's successor, and whether it was the likeliest."""
+
+    def tile(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, targets = model.logits(pair[0]), pair[1]
+        return jax.nn.logsumexp(rows, 1) - rows[jnp.arange(len(rows)), targets], rows.argmax(1) == targets
+
+    size = math.gcd(len(state.tokens), LOGITS_TILE)
+    tiles = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (model(state), jnp.roll(state.tokens, -1)))
+    return jax.tree.map(jnp.ravel, lax.map(tile, tiles))
+
+
+def readings(model: Model, state: CachelessState) -> dict[int, tuple[Array, Mask, Array]]:
+    model(state)
+    return {
+        layer: (jnp.where(reading.visible, reading.scores, -jnp.inf), reading.selected, reading.dense_attention())
+        for layer, reading in state.readings.items()
+    }
+
+
+class Watched(nnx.Module):
+    def __init__(self, layer: Any, keep: Callable[[Array], None]) -> None:
+        self.layer, self.keep = layer, keep
+
+    def __call__(self, x: Array, state: CachelessState) -> Array:
+        self.keep(x := self.layer(x, state))
+        return x
+
+
+def hidden_states(model: Model, state: CachelessState) -> list[Array]:
+    outputs: list[Array] = []
+    copy: Any = nnx.clone(model)
+    copy.layers = nnx.List([Watched(layer, lambda x: outputs.append(x.astype(jnp.float32))) for layer in copy.layers])
+    copy(state)
+    return outputs
+
+
+def one_of(selectors: Sequence[Selector], which: Array, candidates: Candidates) -> Mask:
+    """Lets one program serve several selectors."""
+
+    def apply(selector: Selector) -> Mask:
+        return as_mask(selector(candidates), candidates.visible)
+
+    return lax.switch(which, [partial(apply, selector) for selector in selectors])
+
+
+def sharing(shared: Array, candidates: Candidates) -> Mask:
+    """IndexCache, for a pattern that can change without compiling again."""
+    own = indexer(candidates)
+    return own if candidates.previous is None else jnp.where(shared[candidates.layer], candidates.previous, own)

@@ -1,0 +1,118 @@
+"""The pass with no cache, against transformers, the engine and finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from reference_models import expected, relative_error
+from scipy.special import rel_entr, softmax
+
+from dsa_jax import research
+from dsa_jax.research import cacheless
+from dsa_jax.research.selectors import top_mask
+
+TOLERANCE = 1e-4
+slow = pytest.mark.slow
+
+
+def case(*values):
+    return pytest.param(*values, marks=slow)
+
+
+@pytest.mark.parametrize("family", ["v4", "glm", case("v3"), case("v32"), case("v32-fp8"), case("v4-fp4")])
+def test_logits_are_those_of_transformers(start, family):
+    wanted = expected(family)
+    logits = jax.jit(research.forward)(start(family)[1].model, wanted["prompt"]).logits
+    assert relative_error(logits, wanted["logits"]) < TOLERANCE
+
+
+@slow
+@pytest.mark.parametrize("family", ["v4", "v32", "v3"])
+def test_in_tiles_and_at_lengths_that_fill_no_group(start, family, monkeypatch):
+    monkeypatch.setattr(cacheless, "TILE", 2**12)
+    wanted = expected(family)
+    for length in 1, 3, 301:
+        logits = jax.jit(lambda *a: research.forward(*a).logits)(start(family)[1].model, wanted["prompt"][:length])
+        assert relative_error(logits, wanted["logits"][:length]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["v32-fp8", case("v4-fp4"), case("glm-fp8")])
+def test_it_rounds_what_the_engine_rounds(start, family):
+    """Rounding is chaotic, so this is by the typical token: far nearer the engine than the unrounded model is."""
+    (llm, lab), wanted = start(family, "auto"), expected(family)
+    prompt = wanted["prompt"].tolist()
+    engines = llm.logits(prompt)
+    ours, unrounded = (np.median(np.abs(x - engines).max(1)) for x in (lab.logits(prompt), wanted["logits"]))
+    print(ours, unrounded)
+    assert ours < unrounded / 2
+
+
+def test_dequantised_matrices_are_the_same_and_have_gradients(start):
+    model, wanted = start("v32-fp8")[1].model, expected("v32-fp8")
+    plain = research.dequantised(model)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(plain)} == {"float32"}
+    assert "float8_e4m3fn" in {leaf.dtype.name for leaf in jax.tree.leaves(model)}
+    assert relative_error(jax.jit(research.forward)(plain, wanted["prompt"]).logits, wanted["logits"]) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "selector"),
+    [("v32", 1, research.indexer), case("v4", 2, research.indexer), case("v4", 4, research.dense)],
+)
+def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector):
+    model, tokens = start(family, overrides=(("num_hidden_layers", layers),))[1].model, expected(family)["prompt"][:96]
+    graph, indexers, others, fixed = nnx.split(model, research.INDEXERS, nnx.Param, ...)
+
+    def losses(indexers, others):
+        out = research.forward(nnx.merge(graph, indexers, others, fixed), tokens, selector)
+        return jnp.stack([out.index_loss, -jax.nn.log_softmax(out.logits)[np.arange(95), tokens[1:]].mean()])
+
+    gradients = jax.jit(lambda weights, *params: jax.grad(lambda *p: losses(*p) @ weights, (0, 1))(*params))
+    losses = jax.jit(losses)
+    for own, weights in enumerate(np.eye(2, dtype=np.float32)):
+        grads = jax.device_get(gradients(weights, indexers, others))
+        assert not any(leaf.any() for leaf in jax.tree.leaves(grads[1 - own]))
+        assert sum(not leaf.any() for leaf in jax.tree.leaves(grads[own])) <= own * layers  # Routers' biases.
+
+        # A step too small to change a selection.
+        size = np.sqrt(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(grads[own])))
+        step = 5e-4 / size
+        ends = [jax.tree.map(lambda p, g, s=s: np.asarray(p) + s * g, (indexers, others), grads) for s in (step, -step)]
+        slope = (losses(*ends[0])[own] - losses(*ends[1])[own]) / 1e-3
+        assert slope == pytest.approx(size, rel=0.02)
+
+
+@pytest.mark.parametrize("selector", [research.indexer, case(research.dense)])
+def test_the_index_loss_is_the_kl_divergence_over_what_was_read(start, selector):
+    """With one head, attention over a selection is dense attention's share of it."""
+    overrides = ("num_hidden_layers", 1), ("num_attention_heads", 1), ("num_key_value_heads", 1)
+    lab, tokens = start("v32", overrides=overrides, load_format="dummy")[1], expected("v32")["prompt"][:64]
+    trace = lab.trace(tokens.tolist(), selector)
+    rows = [row[row >= 0] for row in trace.selections[0]]
+    pairs = [(trace.attention[0][t, row], trace.scores[0][t, row]) for t, row in enumerate(rows)]
+    wanted = np.mean([rel_entr(attention / attention.sum(), softmax(scores)).sum() for attention, scores in pairs])
+    actual = jax.jit(lambda model: research.forward(model, tokens, selector).index_loss)(lab.model)
+    assert wanted > 0.01 and actual == pytest.approx(wanted, rel=1e-4)
+
+
+def test_top_mask_is_a_stable_sort():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        odd = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 1e-30, 3e38])
+        scores = np.where(rng.random((8, 50)) < rng.random(), rng.choice(odd, (8, 50)), rng.normal(size=(8, 50)))
+        scores, visible, k = scores.astype(np.float32), rng.random((8, 50)) < rng.random((8, 1)), rng.integers(55)
+        for row, seen, mask in zip(scores, visible, np.asarray(top_mask(scores, visible, k)), strict=True):
+            order = np.argsort(-np.where(np.isnan(row), -np.inf, row), kind="stable")
+            assert list(mask.nonzero()[0]) == sorted(order[seen[order]][:k])
+
+
+def test_bad_input_is_refused_before_any_work(start):
+    model = start("glm")[1].model
+    for tokens in [[1, 2]], [1.0], []:
+        with pytest.raises(ValueError, match="one sequence of ids"):
+            research.forward(model, tokens)
+    with pytest.raises(ValueError, match="k=-1"):
+        research.forward(model, [1], k=-1)
+    with pytest.raises(ValueError, match="at most 16384 tokens"):
+        jax.eval_shape(research.forward, model, np.zeros(16385, np.int32))

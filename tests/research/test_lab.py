@@ -1,0 +1,199 @@
+"""`Lab`, against transformers, the engine and plain NumPy."""
+
+import ast
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference_models import expected, raw_config, relative_error
+from scipy.special import log_softmax
+
+from dsa_jax import research
+from dsa_jax.research import lab as lab_module
+
+TOLERANCE = 1e-4
+slow = pytest.mark.slow
+SHORT = 128
+
+
+def prompt_of(family, length=None):
+    return expected(family)["prompt"][:length].tolist()
+
+
+def loss_of(logits, ids, start=1):
+    return -log_softmax(logits, axis=1)[np.arange(start - 1, len(ids) - 1), ids[start:]].mean()
+
+
+@pytest.fixture(scope="module")
+def small(start):
+    return start("v32", overrides=(("num_hidden_layers", 1),))[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "chosen_by"), [("v4", {1: 1, 3: 3}), pytest.param("glm", {0: 0, 1: 0, 2: 2, 3: 2}, marks=slow)]
+)
+def test_a_trace(start, family, chosen_by):
+    trace, wanted = start(family)[1].trace(prompt_of(family)), expected(family)["selections"]
+    np.testing.assert_equal(
+        {n: np.sort(rows) for n, rows in trace.selections.items()}, {n: wanted[by] for n, by in chosen_by.items()}
+    )
+
+    k, sets = (
+        raw_config(family)["index_topk"],
+        {n: [set(row) - {-1} for row in wanted[by]] for n, by in chosen_by.items()},
+    )
+    for layer, chosen in sets.items():
+        for token in 5, 100, len(chosen) - 1:
+            scores, attention = trace.scores[layer][token], trace.attention[layer][token]
+            visible = (token + 1) // trace.ratio
+            assert np.isfinite(scores).sum() == visible and not attention[visible:].any()
+            assert set(np.argsort(-scores, kind="stable")[: min(k, visible)]) == chosen[token]
+            assert trace.captured[layer][token] == pytest.approx(attention[[*chosen[token]]].sum() / attention.sum())
+    choosing = np.s_[(k + 1) * trace.ratio - 1 :]
+    shares = [
+        [np.mean([len(x & y) / k for x, y in zip(a[choosing], b[choosing], strict=True)]) for b in sets.values()]
+        for a in sets.values()
+    ]
+    np.testing.assert_allclose(trace.overlap.shares, shares)
+    for result in trace, trace.scores, trace.selections, trace.captured, trace.overlap:
+        assert result.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_the_ready_selectors(small):
+    prompt, k = prompt_of("v32", SHORT), 8
+    window, oracle, random = (small.trace(prompt, s, k) for s in (research.window, research.oracle, research.random))
+    np.testing.assert_array_equal(window.selections[0][k:], np.arange(k, SHORT)[:, None] + np.arange(1 - k, 1))
+    np.testing.assert_allclose(oracle.captured[0], np.sort(oracle.attention[0])[:, -k:].sum(1), rtol=1e-5)
+    places = random.selections[0][k:] / np.arange(k, SHORT)[:, None]
+    assert places.min() == 0 and places.max() == 1 and places.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_k_replay_and_a_users_selector_give_the_engines_logits(start, small):
+    prompt, overrides = prompt_of("v32", SHORT), (("num_hidden_layers", 1), ("index_topk", 5))
+    llm, _ = start("v32", overrides=overrides)
+    wanted, saved = llm.logits(prompt), llm.selections(prompt)
+    assert relative_error(small.logits(prompt), wanted) > 100 * TOLERANCE
+    assert relative_error(small.logits(prompt, k=5), wanted) < TOLERANCE
+    assert relative_error(small.logits(prompt, research.replay(saved)), wanted) < TOLERANCE
+
+    def five_best(candidates):
+        return jnp.argsort(-jnp.where(candidates.visible, candidates.scores, -jnp.inf))[:, :5]
+
+    assert relative_error(small.logits(prompt, five_best), wanted) < TOLERANCE
+
+
+def test_the_indexer_takes_over_where_a_replay_ends(small):
+    prompt = prompt_of("v32", SHORT)
+    own, saved = small.trace(prompt).selections[0], small.trace(prompt, research.window).selections[0][:100]
+    replayed = small.trace(prompt, research.replay({0: saved})).selections[0]
+    np.testing.assert_array_equal(replayed, np.concatenate([saved, own[100:]]))
+
+
+def test_hidden_states_end_in_the_logits(start):
+    lab = start("v32")[1]
+    hidden = lab.hidden_states(prompt_of("v32", 50))
+    assert list(hidden) == [0, 1, 2] and not np.allclose(hidden[0], hidden[1])
+    assert relative_error(lab.model.logits(hidden[2]), expected("v32")["logits"][:50]) < TOLERANCE
+    assert hidden.plot()._repr_png_()
+
+
+def test_a_sweep(small):
+    ids = prompt_of("v32", SHORT)
+    sweep = small.sweep([ids], selectors={"own": research.indexer, "all": research.dense}, ks=[3, SHORT])
+    few, every = small.logits(ids, k=3), small.logits(ids, k=SHORT)
+    wanted = [[loss_of(few, ids), loss_of(every, ids)], [loss_of(every, ids)] * 2]
+    np.testing.assert_allclose([sweep.loss["own"], sweep.loss["all"]], wanted, rtol=1e-5)
+    assert sweep.accuracy["own"][0] == np.mean(few.argmax(1)[:-1] == ids[1:])
+
+    first = int(every[99].argmax())
+    second = int(small.logits([*ids[:100], first], k=SHORT)[-1].argmax())
+    answers = [[first, second], [first, second ^ 1], [int(every[9].argmax())]]
+    sweep = small.sweep(
+        [ids[:100], ids[:100], ids[:10]],
+        answers,
+        selectors={"own": research.indexer, "all": research.dense},
+        ks=[SHORT],
+    )
+    assert sweep.accuracy["own"] == 2 / 3
+
+
+def test_the_search_prints_the_pattern_that_the_engine_finds_best(start, capsys):
+    ids = prompt_of("v32", SHORT)
+    search = start("v32")[1].search_pattern([ids], keep=2)
+    printed = ast.literal_eval(capsys.readouterr().out.splitlines()[0].removeprefix("hf_overrides="))
+    (other,) = {"FSF", "FFS"} - {printed["index_topk_pattern"]}
+    best = loss_of(start("v32", overrides=tuple(printed.items()))[0].logits(ids), ids)
+    assert search.patterns == ["FFF", printed["index_topk_pattern"]] and printed == search.overrides
+    np.testing.assert_allclose(search.losses, [loss_of(expected("v32")["logits"][:SHORT], ids), best], rtol=1e-5)
+    assert best < loss_of(start("v32", overrides=(("index_topk_pattern", other),))[1].logits(ids), ids)
+    assert search.plot()._repr_png_()
+
+
+@slow
+@pytest.mark.parametrize(("family", "patterns"), [("v4", ["FF", "FS"]), ("glm", ["FSFS", "FSSS"])])
+def test_a_pattern_has_a_letter_for_each_layer_with_a_selection(start, family, patterns):
+    ids = prompt_of(family)
+    search = start(family)[1].search_pattern([ids[:300]], [ids[300:]], keep=1)
+    logits = start(family, overrides=tuple(search.overrides.items()))[0].logits(ids)
+    assert search.patterns == patterns and search.losses[-1] == pytest.approx(loss_of(logits, ids, 300), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("v32", {"tp_size": 2}),
+        pytest.param("v4", {"tp_size": 4, "dp_size": 2, "ep_size": 4, "enable_dp_attention": True}, marks=slow),
+        pytest.param("v4", {"tp_size": 2, "enable_dsa_prefill_context_parallel": True}, marks=slow),
+        pytest.param("v32-fp8", {"tp_size": 2, "ep_size": 2}, marks=slow),
+    ],
+)
+def test_on_a_mesh(start, family, options):
+    logits = start(family, **options)[1].logits(prompt_of(family, SHORT))
+    assert relative_error(logits, expected(family)["logits"][:SHORT]) < TOLERANCE
+
+
+@slow
+def test_a_prompt_shorter_than_an_entry(start):
+    trace = start("v4")[1].trace([1, 2])
+    assert trace.scores[1].shape == (2, 0) and (trace.selections[1] == -1).all() and (trace.captured[1] == 1).all()
+    for result in trace, trace.scores, trace.selections, trace.captured, trace.overlap:
+        assert result.plot()._repr_png_()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lab: research.Lab("folder"), "an LLM"),
+        (lambda lab: lab.logits([]), "empty"),
+        (lambda lab: lab.logits([10**6]), "vocabulary"),
+        (lambda lab: lab.logits([1] * 513), "too long"),
+        (lambda lab: lab.logits([1], k=1.5), "k=1.5"),
+        (lambda lab: lab.logits([1], "window"), "selector='window'"),
+        (lambda lab: lab.logits([1], lambda c: c.scores), r"returned float32\[64, 64\]"),
+        (lambda lab: research.replay({0: [1, 2]}), r"selections\[0\]"),
+        (lambda lab: lab.sweep("text"), "prompts="),
+        (lambda lab: lab.sweep([[1]]), "two tokens"),
+        (lambda lab: lab.sweep([[1]], [[1], [2]]), "a list of 1"),
+        (lambda lab: lab.sweep([[1, 2]], ks=8), "ks=8"),
+        (lambda lab: lab.sweep([[1, 2]], selectors=[research.dense]), "selectors="),
+        (lambda lab: lab.search_pattern([[1, 2]], keep=2), "keep=2"),
+        (lambda lab: lab.trace([1] * SHORT).plot(SHORT), "token=128"),
+        (lambda lab: lab.trace([1] * SHORT).plot(layers=[7]), "layers="),
+    ],
+)
+def test_bad_input(small, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(small)
+
+
+def test_a_result_past_the_limit_is_refused(small, monkeypatch):
+    monkeypatch.setattr(lab_module, "MAX_RESULT_BYTES", 9 * SHORT**2 - 1)
+    with pytest.raises(ValueError, match="shorter prompt"):
+        small.trace([1] * SHORT)
+
+
+def test_a_dense_model_has_no_selection_to_change(start):
+    lab = start("v3", overrides=(("num_hidden_layers", 1),))[1]
+    for call in lab.trace, lambda ids: lab.logits(ids, k=1), lambda ids: lab.logits(ids, research.window):
+        with pytest.raises(ValueError, match="attends by top-k"):
+            call([1, 2])
