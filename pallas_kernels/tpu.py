@@ -49,7 +49,7 @@ def launch(
             out_type,
             grid_spec=pltpu.PrefetchScalarGridSpec(1, grid, [in_specs], out_spec, scratch),
             compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=vmem_budget()),
-            interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+            interpret=pltpu.InterpretParams() if interpret else False,
             name=name,
         )(jax.tree.map(lambda x: x.astype(jnp.int32), scalars), inputs)
 

@@ -42,9 +42,20 @@ has_nvidia_card() {
     case "$(nvidia-smi -L 2>/dev/null)" in "GPU "*) return 0 ;; *) return 1 ;; esac
 }
 
+# By the PCI ids of v5p, v5e, v6e and tpu7x.
+has_tpu() {
+    local device
+    for device in /sys/bus/pci/devices/*; do
+        [ -r "$device/vendor" ] || continue
+        case "$(<"$device/vendor"):$(<"$device/device")" in 0x1ae0:0x006[23f] | 0x1ae0:0x0076) return 0 ;; esac
+    done
+    return 1
+}
+
 ensure_venv() {
     local extra missing="" extras="" stamps="$venv/.installed"
     if has_nvidia_card; then set -- "$@" cuda; fi
+    if has_tpu; then set -- "$@" tpu; fi
     if ! is_new_enough "$python"; then
         # One that runs is not half made: it is somebody's own, and may hold their work.
         if "$python" -c "" 2>/dev/null; then

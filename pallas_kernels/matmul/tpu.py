@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import tpu
 from pallas_kernels.arrays import LANES, pad_to, round_up
@@ -83,7 +82,7 @@ def _kernel(tiles: Tiles, inputs: list[Ref], out: Ref, *, flipped: bool) -> None
 
 @partial(jax.jit, static_argnames="interpret")
 def grouped_matmul(x: Array | Rounded, weights: Array | Quantised, sizes: Array, interpret: bool = False) -> Array:
-    (rows, inputs), outputs, result = x.shape, weights.shape[-2], product_dtype(x)
+    rows, outputs, result = x.shape[0], weights.shape[-2], product_dtype(x)
     parts, dtype = math.prod(weights.shape[1:-2]), tpu.operand_dtype(result)
     weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
     fp4 = isinstance(weights, Quantised) and weights.fp4

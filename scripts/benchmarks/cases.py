@@ -14,7 +14,8 @@ import pallas_kernels as pk
 from benchmarks.forward import forward_scores
 from pallas_kernels import indexer
 from pallas_kernels.arrays import pad_to
-from pallas_kernels.formats import FP8, Fp8Rows, Plain, Quantised, Rounded, as_values
+from pallas_kernels.dispatch import tpu_generation
+from pallas_kernels.formats import FP8, Fp8Rows, Plain, Quantised, Rounded, as_values, for_tpu
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.indexer.gather import gather_xla, plan_gather
 from pallas_kernels.matmul import matmul
@@ -94,6 +95,11 @@ def indexer_case(kind: str, shape: dict[str, Any], backend: Any) -> Case:
     def logits(q: Array, keys: Array, scales: Array, weights: Array, lengths: Array, pages: Pages, plan: Any) -> Array:
         if backend == "xla":
             return pk.index_logits(q, *gather_xla(keys, scales, plan, pages.size)[:2], weights, lengths, backend="xla")
+        if tpu_generation():
+            if plan:
+                return pk.index_logits(q, *gather_xla(keys, scales, plan, pages.size)[:2], weights, lengths)
+            # As top-k reads them. XLA would copy the scores to return them in rows.
+            return indexer.tpu.index_logits(q, keys, scales, weights, lengths, pages).reshape(tokens, -1, 128)
         return indexer.gpu.index_logits(
             q, keys, scales, weights, lengths, pages, indexer.gpu.gather(keys, scales, plan, pages)
         )
@@ -106,7 +112,9 @@ def indexer_case(kind: str, shape: dict[str, Any], backend: Any) -> Case:
         if kind == "select":
             return _wrong_share(found[some], _reference_top_k(expected, lengths[some], k))
         visible = np.arange(entries) < lengths[some, None]
-        return _relative_error(np.asarray(found[some])[:, :entries][visible], np.asarray(expected)[visible])
+        return _relative_error(
+            np.asarray(found[some]).reshape(len(some), -1)[:, :entries][visible], np.asarray(expected)[visible]
+        )
 
     pairs = lengths.sum(dtype=np.float64)
     moved = q.size + 132 * rows + 4 * (tokens * k if kind == "select" else pairs)
@@ -131,6 +139,7 @@ def attention_case(shape: dict[str, Any], backend: Any) -> Case:
     tokens, entries = (shape["requests"], shape["rows_per_request"]) if decode else (shape["queries"], shape["rows"])
     is_v4 = dim == 512
     layout = Fp8Rows(dim, 64, 64 if is_v4 else 128) if decode else Plain(dim, jnp.dtype(jnp.bfloat16))
+    layout = for_tpu(layout) if tpu_generation() else layout
     pages = _shuffled_pages(shape, tokens, entries, PAGE_TOKENS // (4 if is_v4 else 1))
     (rows,) = jax.jit(layout.encode)(_normal(0, (pages.table.size * pages.size, dim), jnp.bfloat16))
     indices = np.random.default_rng(0).integers(0, entries, (tokens, k), np.int32)

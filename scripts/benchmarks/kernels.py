@@ -28,7 +28,7 @@ def run(specs: dict[str, Any], backend: str) -> Iterator[tuple[str, dict[str, An
         call = partial(jax.jit(case.function), *case.args)
         return case, call, case.error(call())
 
-    for some in batched(specs, 14):
+    for some in batched(specs, 14 if jax.default_backend() == "gpu" else 1):  # A TPU may have only 16 GB.
         with ThreadPoolExecutor(len(some)) as pool:  # Compiling takes far longer than timing.
             prepared = list(pool.map(prepare, some))
         for name, (case, call, error) in zip(some, prepared, strict=True):

@@ -1,5 +1,6 @@
-"""Kernel time from CUPTI, with L2 flushed before each run."""
+"""Kernel time: on a GPU from CUPTI, with L2 flushed before each run, and elsewhere by the wall clock."""
 
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu import profiler
+
+QUEUED = 8  # Calls that the wall clock times together, so that one is launched while another runs.
 
 
 @cache
@@ -29,8 +32,19 @@ class _FlushedCall:
         jax.block_until_ready(self.function())
 
 
+def _wall_time(function: Callable[[], Any]) -> float:
+    jax.block_until_ready(function())
+    start = time.perf_counter()
+    for _ in range(QUEUED):
+        result = function()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) * 1e6 / QUEUED
+
+
 def kernel_times(function: Callable[[], Any], runs: int) -> list[tuple[str, float]]:
     """Each kernel's name and microseconds, in the run whose total is the median."""
+    if jax.default_backend() != "gpu":
+        return [("whole call", float(np.median([_wall_time(function) for _ in range(runs)])))]
     _, timings = profiler.Cupti(finalize=False).measure(_FlushedCall(function), aggregate=False, iterations=runs)()
     timings = [[(name, ms * 1e3) for name, ms in run[1:]] for run in timings]
     return timings[np.argsort([sum(us for _, us in run) for run in timings])[runs // 2]]

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.dispatch import device_obstacle, tpu_generation
 from pallas_kernels.formats import for_tpu
@@ -26,10 +25,9 @@ def layout_for(how, layout):
     return for_tpu(layout) if how["backend"] == "tpu" else layout
 
 
-def interpreting(how):
-    """For functions that take no `interpret`."""
-    interpret = how == {"backend": "tpu", "interpret": True}
-    return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True) if interpret else None)
+def at_most(how, size, interpreted):
+    """The race detector's time grows with the square of a kernel's copies, so it gets smaller cases."""
+    return min(size, interpreted) if how == {"backend": "tpu", "interpret": True} else size
 
 
 def f64(x):

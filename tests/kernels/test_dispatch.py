@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import lower_for_cuda
+from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.formats import FP8
+from pallas_kernels.sinkhorn import sinkhorn
 
 Q, KV, INDICES = np.ones((2, 8, 512), jnp.bfloat16), np.ones((5, 512), jnp.bfloat16), np.zeros((2, 3), int)
 
@@ -58,6 +60,42 @@ def test_auto_says_why(monkeypatch, device, q, backend, reason):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_assumed_device_decides_even_for_a_function_that_was_traced_before():
+    function = jax.jit(lambda: (attention(), sinkhorn(jnp.ones((2, 4, 4)), 1, 0.0)))
+    for device, backends, vmem in (
+        ("v6e", ["tpu", "xla"], 128),
+        ("h100", ["gpu", "gpu"], 64),
+        ("v5p", ["tpu", "xla"], 64),
+    ):
+        with dispatch.assume(device), dispatch.record() as choices:
+            function.trace()
+            assert dispatch.tpu_vmem_bytes() == vmem * 2**20
+        assert [choice.backend for choice in choices] == backends
+    assert [choice.reason for choice in choices] == ["v5p and a supported shape", "it has no TPU kernel"]
+    with pytest.raises(ValueError, match="'v2' is unknown; use one of v5e"):
+        dispatch.assume("v2")
+
+
+@pytest.mark.parametrize("generation", dispatch.TPUS)
+def test_the_abstract_mesh_names_the_generation(generation):
+    device = jax.sharding.AbstractDevice(dispatch.TPUS[generation][0], 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)):
+        assert dispatch.tpu_generation() == generation
+        assert dispatch.tpu_vmem_bytes() == pltpu.get_tpu_info().vmem_capacity_bytes
+
+
+def test_tpu_kernels_lower_in_64_bit_mode():
+    def pipeline(q, keys, latent_q, kv):
+        lengths = np.array([5, 3])
+        scores = pk.index_logits(q, keys, np.ones(5), np.ones((2, 8)), lengths)
+        return attention(latent_q, kv, pk.top_k(scores, lengths, np.int64(2)))
+
+    device = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    with jax.enable_x64(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        lowered = jax.jit(pipeline).trace(Q, KV, Q, KV).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("@tpu_custom_call") == 3
 
 
 def test_integers_of_any_width_keep_their_values():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import GPU, compiled_backends, every_backend, f64, interpreting, lower_for_cuda, needs_hopper, relative_error
+from backends import GPU, at_most, compiled_backends, every_backend, f64, lower_for_cuda, needs_hopper, relative_error
 
 import pallas_kernels as pk
 from pallas_kernels import indexer
@@ -48,7 +48,7 @@ def test_logits(how, tokens, heads, entries):
 @compiled_backends
 @pytest.mark.parametrize(("tokens", "heads", "entries"), [(261, 64, 4500), (37, 32, 9001)])
 def test_logits_of_long_chunks(how, tokens, heads, entries):
-    check_logits(how, tokens, heads, entries)
+    check_logits(how, at_most(how, tokens, 37), heads, entries)
 
 
 def paged_case(rng, counts, heads, page, width, decode):
@@ -82,8 +82,7 @@ def paged_case(rng, counts, heads, page, width, decode):
 )
 def test_selection_from_pages(how, counts, heads, page, width, decode):
     args, pages, logits = paged_case(np.random.default_rng(width), counts, heads, page, width, decode)
-    with interpreting(how):
-        found = np.asarray(select(*args, 100, pages=pages, backend=how["backend"]))
+    found = np.asarray(select(*args, 100, pages=pages, backend=how["backend"]))
     for columns, row in zip(found, logits, strict=True):
         expected = np.sort(np.argsort(-row, kind="stable")[:100])
         np.testing.assert_array_equal(np.sort(columns[: len(expected)]), expected)

@@ -2,7 +2,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import PLAIN, TPU, compiled_backends, every_backend, f64, layout_for, lower_for_cuda, needs_hopper, relative_error
+from backends import (
+    PLAIN,
+    TPU,
+    at_most,
+    compiled_backends,
+    every_backend,
+    f64,
+    layout_for,
+    lower_for_cuda,
+    needs_hopper,
+    relative_error,
+)
 
 import pallas_kernels as pk
 from pallas_kernels.formats import Fp8Rows, Plain
@@ -60,12 +71,12 @@ def test_rows_by_index(how, heads, dim, k, with_sink):
     [(150, 128, 576, 200, False), (300, 16, 512, 130, True), (4, 128, 576, 2048, True), (70, 8, 576, 700, False)],
 )
 def test_many_tokens_and_long_lists(how, tokens, heads, dim, k, with_sink):
-    check_indexed(how, tokens, heads, dim, k, with_sink)
+    check_indexed(how, at_most(how, tokens, 3), heads, dim, at_most(how, k, 520), with_sink)
 
 
 @pytest.mark.parametrize("how", [*PLAIN, pytest.param(TPU, id="tpu", marks=pytest.mark.slow)])
 def test_float32_rounds_nothing(how):
-    check_indexed(how, 5, 4, 520, 600, True, np.float32, 1e-5)
+    check_indexed(how, at_most(how, 5, 3), 4, 520, at_most(how, 600, 270), True, np.float32, 1e-5)
 
 
 def check_two_sources(how, layout, tokens, selected):
@@ -105,7 +116,7 @@ def test_window_and_pages_under_one_softmax(how, layout, selected):
 @compiled_backends
 @pytest.mark.parametrize("layout", FORMATS)
 def test_every_row_format(how, layout):
-    check_two_sources(how, FORMATS[layout], 280, selected=layout.startswith("v32"))
+    check_two_sources(how, FORMATS[layout], at_most(how, 280, 9), selected=layout.startswith("v32"))
 
 
 @needs_hopper

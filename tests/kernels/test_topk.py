@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import compiled_backends, compiled_gpu, lower_for_cuda
+from backends import at_most, compiled_backends, compiled_gpu, lower_for_cuda
 
 import pallas_kernels as pk
 
@@ -24,7 +24,7 @@ def check(scores, lengths, k, how):
     ("rows", "width", "k"), [(150, 5003, 512), (3, 70001, 2048), (140, 3000, 1000), (9, 40, 64), (5, 300, 1)]
 )
 def test_ragged_rows(how, rows, width, k):
-    rng = np.random.default_rng(k)
+    rng, rows = np.random.default_rng(k), at_most(how, rows, 12)
     lengths = rng.integers(0, width + 1, rows)
     lengths[:3] = width, min(k + 1, width), min(k, width)
     scores = rng.normal(size=(rows, width))
@@ -55,7 +55,7 @@ def hard_rows(rng, width):
 @pytest.mark.parametrize(("width", "k", "repeats"), [(4100, 512, 12), (8192, 2048, 1), (40000, 512, 1)])
 def test_ties_near_ties_and_infinities(how, width, k, repeats):
     rng = np.random.default_rng(width)
-    scores = [row for _ in range(repeats) for row in hard_rows(rng, width)]
+    scores = [row for _ in range(at_most(how, repeats, 1)) for row in hard_rows(rng, width)]
     check(scores, [width] * len(scores), k, how)
 
 

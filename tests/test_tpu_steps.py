@@ -1,0 +1,86 @@
+"""The engine's steps through the TPU kernels: compiled at real widths, and interpreted at tiny ones."""
+
+import json
+
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from reference_models import FIXTURES, expected
+from tpu_compiler import TOPOLOGIES, copies_of, kernels_in, needs_libtpu, one_chip
+
+from dsa_jax import LLM, SamplingParams
+from dsa_jax.engine.blueprint import Blueprint
+from dsa_jax.engine.catalogue import Catalogue
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.presets import PRESETS
+from pallas_kernels import dispatch
+
+# One layer of each kind, and one chip's share of the experts.
+_MLA = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+_V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "n_routed_experts": 32}
+SLICES = {"DeepSeek-V3.2": _MLA, "GLM-5": _MLA, "DeepSeek-V4-Flash": _V4, "DeepSeek-V4-Pro": _V4}
+DEFAULT_STEPS = [("v6e", "DeepSeek-V4-Flash", True)]
+STEPS = [
+    pytest.param(*case, marks=[] if case in DEFAULT_STEPS else pytest.mark.slow)
+    for case in [(generation, name, decode) for generation in TOPOLOGIES for name in SLICES for decode in (True, False)]
+]
+
+
+@needs_libtpu
+@pytest.mark.parametrize(("generation", "name", "decode"), STEPS)
+def test_a_step_compiles_with_its_kernels_and_copies_no_pool_or_expert(generation, name, decode, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS[name] | SLICES[name]))
+    options = Options(load_format="dummy")
+    limits = Limits(page_size=256, pages=4098, slots=64, chunk=2048, context=2**20, snapshots=0)
+    with dispatch.assume(generation):
+        model = Blueprint(tmp_path, options).build()
+    catalogue = Catalogue(model, one_chip(generation), limits, options)
+    step = catalogue.compiled((catalogue.decodes if decode else catalogue.prefills)[-1])
+
+    assert kernels_in(step) == {"index_logits", "top_k", "sparse_attention", "grouped_matmul"}
+    caches, memory = catalogue.state["caches"], step.memory_analysis()
+    assert 1 <= memory.alias_size_in_bytes / sum(x.size * x.dtype.itemsize for x in caches) < 1.01
+    pools = [x for x in caches if x.shape[1] > 2 * limits.pages + 128]  # Not the rings, which a chunk joins.
+    experts = [x for x in catalogue.weights.shapes if x.ndim > 2 and x.size > 2**20]
+    assert len(pools) >= 3 and len(experts) >= 2
+    assert copies_of(step, pools + experts) == []
+
+
+def generate(family, prompt, tokens, **options):
+    sizes = {"context_length": 512, "max_total_tokens": 1024, "max_running_requests": 1, "warmup": False}
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0)
+    with pltpu.force_tpu_interpret_mode():
+        return LLM(FIXTURES / family, **sizes | options).generate([prompt], params)[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("v32", {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"], "layer_types": ["indexed_attention"]}),
+        ("v4", {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "sliding_window": 8}),
+    ],
+)
+def test_one_layer_generates_what_xla_does(family, layer, caplog):
+    """A token at a time, which needs only one program."""
+    overrides = layer | {"num_hidden_layers": 1, "index_topk": 2}
+    options = {"dtype": "float32", "load_format": "dummy", "hf_overrides": overrides, "chunked_prefill_size": 1}
+    wanted = generate(family, list(range(2, 12)), 4, kernel_backend="xla", **options)
+    with caplog.at_level("INFO", "dsa_jax"):
+        found = generate(family, list(range(2, 12)), 4, kernel_backend="tpu", **options)
+    assert all(f"{op} uses the tpu" in caplog.text for op in ("indexer", "topk", "sparse_attention", "grouped_matmul"))
+    assert found.token_ids == wanted.token_ids
+    np.testing.assert_allclose(found.logprobs, wanted.logprobs, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["v32", "v4"])
+def test_greedy_tokens_are_those_of_transformers(family):
+    prompt, wanted = (expected(family)[name].tolist() for name in ("prompt", "greedy"))
+    found = generate(family, prompt, len(wanted), kernel_backend="tpu", dtype="float32", chunked_prefill_size=64)
+    assert list(found.token_ids) == wanted
+
+
+def test_without_a_tpu_or_its_interpreter_the_back_end_is_refused():
+    with pytest.raises(ValueError, match="kernel_backend.*'auto' or 'xla'.*need one of v5e"):
+        LLM(FIXTURES / "v32", kernel_backend="tpu")
