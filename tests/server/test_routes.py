@@ -96,7 +96,7 @@ def test_fields_for_other_servers_are_ignored_with_one_warning(server, caplog):
     extra = {"cache_salt": "a", "length_penalty": 1.0, "store": True, "min_tokens": 12, "ignore_eos": True}
     for _ in range(2):
         assert complete(server, extra_body=extra).choices == complete(server).choices
-    assert caplog.messages.count("Ignoring unknown fields in the body: ['cache_salt', 'length_penalty', 'store']") == 1
+    assert caplog.messages.count("Ignoring unknown fields in the body: ['length_penalty', 'store']") == 1
 
 
 @pytest.mark.parametrize(
