@@ -32,7 +32,8 @@ def test_transformers_logits_and_tokens(family, name):
 
     lengths = [1, 130, 7]
     whole, *others = llm.generate([prompt, *(prompt[:length] for length in lengths)], GREEDY)
-    assert list(whole.token_ids) == wanted["greedy"].tolist()[:6]
+    greedy = wanted.get("greedy", wanted["logits"][-1:].argmax(1))[:6].tolist()  # Quantised fixtures have only logits.
+    assert list(whole.token_ids[: len(greedy)]) == greedy
     for length, completion in zip(lengths, others, strict=True):
         assert completion.token_ids[0] == wanted["logits"][length - 1].argmax()
         logits = llm.logits(prompt[:length] + list(completion.token_ids[:-1]))
