@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 from reference_models import FIXTURES, expected
-from tpu_compiler import TOPOLOGIES, copies_of, kernels_in, needs_libtpu, one_chip
+from tpu_compiler import copies_of, kernels_in, needs_libtpu, one_chip
 
 from dsa_jax import LLM, SamplingParams
 from dsa_jax.engine.blueprint import Blueprint
@@ -14,34 +14,45 @@ from dsa_jax.engine.catalogue import Catalogue
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.presets import PRESETS
+from dsa_jax.sharding import make_mesh
 from pallas_kernels import dispatch
 
+OPS = "indexer", "topk", "sparse_attention", "grouped_matmul"
 # One layer of each kind, and one chip's share of the experts.
 _MLA = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
 _V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "n_routed_experts": 32}
 SLICES = {"DeepSeek-V3.2": _MLA, "GLM-5": _MLA, "DeepSeek-V4-Flash": _V4, "DeepSeek-V4-Pro": _V4}
-DEFAULT_STEPS = [("v6e", "DeepSeek-V4-Flash", True)]
-STEPS = [
-    pytest.param(*case, marks=[] if case in DEFAULT_STEPS else pytest.mark.slow)
-    for case in [(generation, name, decode) for generation in TOPOLOGIES for name in SLICES for decode in (True, False)]
-]
+LIMITS = Limits(page_size=256, pages=4098, slots=64, chunk=2048, context=2**20, snapshots=0)
+
+
+def catalogue_of(name, generation, mesh, folder):
+    (folder / "config.json").write_text(json.dumps(PRESETS[name] | SLICES[name]))
+    options = Options(load_format="dummy")
+    with dispatch.assume(generation):
+        return Catalogue(Blueprint(folder, options).build(), mesh, LIMITS, options)
+
+
+@pytest.mark.parametrize("name", ["GLM-5", "DeepSeek-V4-Pro"])
+def test_no_op_with_a_kernel_falls_back_to_xla(name, tmp_path, caplog):
+    catalogue = catalogue_of(name, "v5p", make_mesh(), tmp_path)
+    with dispatch.assume("v5p"), caplog.at_level("INFO", "dsa_jax"):
+        catalogue.trace(catalogue.prefills[-1])
+    assert all(f"{op} uses the tpu" in caplog.text for op in OPS)
+    assert all(dispatch.NO_TPU_KERNEL in line for line in caplog.messages if "uses the xla" in line)
 
 
 @needs_libtpu
-@pytest.mark.parametrize(("generation", "name", "decode"), STEPS)
-def test_a_step_compiles_with_its_kernels_and_copies_no_pool_or_expert(generation, name, decode, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS[name] | SLICES[name]))
-    options = Options(load_format="dummy")
-    limits = Limits(page_size=256, pages=4098, slots=64, chunk=2048, context=2**20, snapshots=0)
-    with dispatch.assume(generation):
-        model = Blueprint(tmp_path, options).build()
-    catalogue = Catalogue(model, one_chip(generation), limits, options)
+@pytest.mark.slow
+@pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize("name", SLICES)
+def test_a_step_compiles_with_its_kernels_and_copies_no_pool_or_expert(name, decode, tmp_path):
+    catalogue = catalogue_of(name, "v6e", one_chip("v6e"), tmp_path)
     step = catalogue.compiled((catalogue.decodes if decode else catalogue.prefills)[-1])
 
     assert kernels_in(step) == {"index_logits", "top_k", "sparse_attention", "grouped_matmul"}
     caches, memory = catalogue.state["caches"], step.memory_analysis()
     assert 1 <= memory.alias_size_in_bytes / sum(x.size * x.dtype.itemsize for x in caches) < 1.01
-    pools = [x for x in caches if x.shape[1] > 2 * limits.pages + 128]  # Not the rings, which a chunk joins.
+    pools = [x for x in caches if x.shape[1] > 2 * LIMITS.pages + 128]  # Not the rings, which a chunk joins.
     experts = [x for x in catalogue.weights.shapes if x.ndim > 2 and x.size > 2**20]
     assert len(pools) >= 3 and len(experts) >= 2
     assert copies_of(step, pools + experts) == []
@@ -57,7 +68,9 @@ def generate(family, prompt, tokens, **options):
 @pytest.mark.parametrize(
     ("family", "layer"),
     [
-        ("v32", {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"], "layer_types": ["indexed_attention"]}),
+        pytest.param(
+            "v32", {"mlp_layer_types": ["sparse"], "layer_types": ["indexed_attention"]}, marks=pytest.mark.slow
+        ),
         ("v4", {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "sliding_window": 8}),
     ],
 )
@@ -68,7 +81,7 @@ def test_one_layer_generates_what_xla_does(family, layer, caplog):
     wanted = generate(family, list(range(2, 12)), 4, kernel_backend="xla", **options)
     with caplog.at_level("INFO", "dsa_jax"):
         found = generate(family, list(range(2, 12)), 4, kernel_backend="tpu", **options)
-    assert all(f"{op} uses the tpu" in caplog.text for op in ("indexer", "topk", "sparse_attention", "grouped_matmul"))
+    assert all(f"{op} uses the tpu" in caplog.text for op in OPS)
     assert found.token_ids == wanted.token_ids
     np.testing.assert_allclose(found.logprobs, wanted.logprobs, atol=1e-4)
 

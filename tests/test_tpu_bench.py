@@ -1,0 +1,36 @@
+"""The kernel benchmark's cases as a TPU would build them, at tiny sizes in the interpreter."""
+
+from importlib import import_module
+from pathlib import Path
+
+import jax
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import dispatch
+
+INDEXER = {"context": 1024, "ratio": 4, "heads": 8, "k": 16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("logits", INDEXER | {"queries": 3}),
+        ("paged-logits", INDEXER | {"requests": 2}),
+        ("select", INDEXER | {"queries": 3}),
+        ("attention", {"requests": 2, "rows_per_request": 64, "heads": 8, "dim": 512, "k": 8}),
+        ("experts/fp4/", {"experts": 3, "tokens": 4, "active": 2, "n": 128, "k": 256}),
+    ],
+)
+def test_a_case_matches_its_reference_and_is_timed(name, shape, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    cases, timing = (import_module(f"benchmarks.{module}") for module in ("cases", "timing"))
+    with dispatch.assume("v6e"), pltpu.force_tpu_interpret_mode():
+        case = cases.build(name, shape, "auto")
+        function = jax.jit(case.function)
+        assert "pallas_call" in str(function.trace(*case.args).jaxpr)
+        assert case.error(function(*case.args)) < 1e-2
+        if jax.default_backend() == "cpu":
+            ((_, microseconds),) = timing.kernel_times(lambda: function(*case.args), 1)
+            assert microseconds > 0
