@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Float32
 from tqdm.auto import tqdm
 
 from dsa_jax.config import V4Config
 from dsa_jax.engine.checks import check_integer, refuse
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.llm import LLM
 from dsa_jax.models import Model
 from dsa_jax.research import passes
@@ -40,7 +42,10 @@ class Lab:
         self._llm, self._engine = llm, llm._engine
         device = self._engine.driver.runner.device
         self.model: Model = device.catalogue.weights.rebuild(device.arrays["weights"])
-        # On a mesh XLA divides the work itself, which it cannot do to a Pallas kernel.
+        # On a mesh XLA divides the work itself: it sees whole matrices, and cannot divide a Pallas kernel.
+        for _, module in nnx.iter_modules(self.model):
+            if isinstance(module, Matrix):
+                module.straddle = None
         self._backend = self._engine.options.kernel_backend if device.catalogue.mesh.size == 1 else "xla"
         self._program = jax.jit(partial(passes.run), static_argnums=(0, 1))
         config = self._engine.config

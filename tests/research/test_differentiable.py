@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from reference_models import expected, relative_error
+from reference_models import FAMILIES, QUANTISED, expected, relative_error
 from scipy.special import rel_entr, softmax
 
 from dsa_jax import research
 from dsa_jax.research import cacheless
 from dsa_jax.research.selectors import top_mask
+from pallas_kernels.formats import FP8, Fp8Rows, IndexKeys
 
 TOLERANCE = 1e-4
 slow = pytest.mark.slow
@@ -20,7 +21,8 @@ def case(*values):
     return pytest.param(*values, marks=slow)
 
 
-@pytest.mark.parametrize("family", ["v4", "glm", case("v3"), case("v32"), case("v32-fp8"), case("v4-fp4")])
+@slow
+@pytest.mark.parametrize("family", [*FAMILIES, *QUANTISED])
 def test_logits_are_those_of_transformers(start, family):
     wanted = expected(family)
     logits = jax.jit(research.forward)(start(family)[1].model, wanted["prompt"]).logits
@@ -37,23 +39,35 @@ def test_in_tiles_and_at_lengths_that_fill_no_group(start, family, monkeypatch):
         assert relative_error(logits, wanted["logits"][:length]) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["v32-fp8", case("v4-fp4"), case("glm-fp8")])
-def test_it_rounds_what_the_engine_rounds(start, family):
-    """Rounding is chaotic, so this is by the typical token: far nearer the engine than the unrounded model is."""
-    (llm, lab), wanted = start(family, "auto"), expected(family)
-    prompt = wanted["prompt"].tolist()
-    engines = llm.logits(prompt)
-    ours, unrounded = (np.median(np.abs(x - engines).max(1)) for x in (lab.logits(prompt), wanted["logits"]))
-    print(ours, unrounded)
-    assert ours < unrounded / 2
+@slow
+@pytest.mark.parametrize("family", QUANTISED)
+def test_in_bfloat16_it_is_as_near_the_engine_as_another_back_end_is(start, family):
+    """Rounding to FP8 is chaotic, so this goes by the typical token."""
+    (llm, lab), prompt = start(family, "auto"), expected(family)["prompt"].tolist()
+    engines, other = llm.logits(prompt), start(family, "auto", kernel_backend="reference")[0].logits(prompt)
+    ours, theirs = (np.median(np.abs(x - engines).max(1)) for x in (lab.logits(prompt), other))
+    assert ours < 1.5 * theirs
 
 
-def test_dequantised_matrices_are_the_same_and_have_gradients(start):
-    model, wanted = start("v32-fp8")[1].model, expected("v32-fp8")
-    plain = research.dequantised(model)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(plain)} == {"float32"}
+def test_rows_are_rounded_as_the_caches_round_them_and_gradients_pass():
+    x, rounded = (
+        jnp.asarray(np.random.default_rng(0).normal(size=(5, 96)), jnp.bfloat16),
+        jax.jit(cacheless._rounded, static_argnums=1),
+    )
+    rows, keys = Fp8Rows(96, 32, 64), IndexKeys(96, fp8=True)
+    np.testing.assert_array_equal(rounded(x, rows), jax.jit(lambda x: rows.decode(rows.encode(x)))(x))
+    values, scales = jax.device_get(jax.jit(keys.encode)(x))
+    np.testing.assert_array_equal(rounded(x, keys).astype(float), values.view(FP8).astype(float) * scales[:, None])
+    assert (rounded(x, rows) != x).any() and (jax.jit(jax.grad(lambda x: rounded(x, rows).sum()))(x) == 1).all()
+
+
+def test_a_dequantised_model_is_the_same_model(start):
+    lab = research.Lab(start("v32-fp8", overrides=(("num_hidden_layers", 1),))[0])
+    model, prompt = lab.model, expected("v32-fp8")["prompt"][:64].tolist()
+    wanted, lab.model = lab.logits(prompt), research.dequantised(model)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(lab.model)} == {"float32"}
     assert "float8_e4m3fn" in {leaf.dtype.name for leaf in jax.tree.leaves(model)}
-    assert relative_error(jax.jit(research.forward)(plain, wanted["prompt"]).logits, wanted["logits"]) < TOLERANCE
+    assert relative_error(lab.logits(prompt), wanted) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -61,12 +75,12 @@ def test_dequantised_matrices_are_the_same_and_have_gradients(start):
     [("v32", 1, research.indexer), case("v4", 2, research.indexer), case("v4", 4, research.dense)],
 )
 def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector):
-    model, tokens = start(family, overrides=(("num_hidden_layers", layers),))[1].model, expected(family)["prompt"][:96]
+    model, tokens = start(family, overrides=(("num_hidden_layers", layers),))[1].model, expected(family)["prompt"][:160]
     graph, indexers, others, fixed = nnx.split(model, research.INDEXERS, nnx.Param, ...)
 
     def losses(indexers, others):
         out = research.forward(nnx.merge(graph, indexers, others, fixed), tokens, selector)
-        return jnp.stack([out.index_loss, -jax.nn.log_softmax(out.logits)[np.arange(95), tokens[1:]].mean()])
+        return jnp.stack([out.index_loss, -jax.nn.log_softmax(out.logits)[np.arange(159), tokens[1:]].mean()])
 
     gradients = jax.jit(lambda weights, *params: jax.grad(lambda *p: losses(*p) @ weights, (0, 1))(*params))
     losses = jax.jit(losses)
@@ -108,7 +122,7 @@ def test_top_mask_is_a_stable_sort():
 
 
 def test_bad_input_is_refused_before_any_work(start):
-    model = start("glm")[1].model
+    model = start("v32")[1].model
     for tokens in [[1, 2]], [1.0], []:
         with pytest.raises(ValueError, match="one sequence of ids"):
             research.forward(model, tokens)

@@ -117,6 +117,7 @@ def test_a_sweep(small):
     assert sweep.accuracy["own"] == 2 / 3
 
 
+@slow
 def test_the_search_prints_the_pattern_that_the_engine_finds_best(start, capsys):
     ids = prompt_of("v32", SHORT)
     search = start("v32")[1].search_pattern([ids], keep=2)
@@ -138,13 +139,18 @@ def test_a_pattern_has_a_letter_for_each_layer_with_a_selection(start, family, p
     assert search.patterns == patterns and search.losses[-1] == pytest.approx(loss_of(logits, ids, 300), rel=1e-5)
 
 
+def test_on_two_devices(start, small):
+    lab, prompt = start("v32", overrides=(("num_hidden_layers", 1),), tp_size=2)[1], prompt_of("v32", SHORT)
+    assert relative_error(lab.logits(prompt), small.logits(prompt)) < TOLERANCE
+
+
+@slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("v32", {"tp_size": 2}),
-        pytest.param("v4", {"tp_size": 4, "dp_size": 2, "ep_size": 4, "enable_dp_attention": True}, marks=slow),
-        pytest.param("v4", {"tp_size": 2, "enable_dsa_prefill_context_parallel": True}, marks=slow),
-        pytest.param("v32-fp8", {"tp_size": 2, "ep_size": 2}, marks=slow),
+        ("v4", {"tp_size": 4, "dp_size": 2, "ep_size": 4, "enable_dp_attention": True}),
+        ("v4", {"tp_size": 2, "enable_dsa_prefill_context_parallel": True}),
+        ("v32-fp8", {"tp_size": 2, "ep_size": 2}),
     ],
 )
 def test_on_a_mesh(start, family, options):

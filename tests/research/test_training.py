@@ -1,12 +1,14 @@
 """The demo's training script: its text is what the engine renders, and it writes a folder that loads."""
 
 import json
+import os
 import random
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -90,8 +92,6 @@ def test_every_recalled_digit_is_in_an_earlier_entry_that_is_marked_as_holding_i
 
 @pytest.mark.slow
 def test_the_trainers_shortcuts_compute_the_models_own_loss(toy):
-    import jax
-
     config, weights = folder.read(toy[0])
     trainer, batch = step.Trainer(config, weights), text.batch("seed", 1, 128, (3,), 0)
     _, out = jax.jit(trainer.gradients)(trainer.pack(weights), batch, np.True_)
@@ -106,7 +106,8 @@ def test_the_trainers_shortcuts_compute_the_models_own_loss(toy):
 def test_the_script_runs_every_stage_and_the_loss_falls(tmp_path):
     flags = f"--short 4 128 --long 4 128 --steps 0.015 --give-up 0 --workers 1 --rate 0.02 {tmp_path}".split()
     command = [sys.executable, SCRIPTS / "train_demo.py", "--config", json.dumps(TOY), *flags]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    env = os.environ | {"PYTHONPATH": str(SCRIPTS.parent)}
+    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
     words = [float(share) for share in re.findall(r"words=(\S+)", log)]
     assert log.count("wrote") == 5 and words[0] < 0.5 < words[-1]
     assert research.Lab(LLM(tmp_path)).logits("The code for ").argmax(1)[1:3].tolist() == text.encode(" code for ")
