@@ -10,8 +10,10 @@ import numpy as np
 from checkpoints_convert.quantisation import declared
 from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import Batch
+from dsa_jax.layers.linear import Input
 from dsa_jax.layers.params import Precision
 from dsa_jax.sharding import ONE_DEVICE, make_mesh
+from pallas_kernels.rows import Rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAMILIES = ["v3", "v32", "glm", "v4"]
@@ -42,6 +44,10 @@ def load_model(folder, precision=FLOAT32, progress=False, parallel=ONE_DEVICE, d
 
 def weights_of(model):
     return {name: np.asarray(variable[...]) for name, variable in checkpoint.variables(model).items()}
+
+
+def as_input(x):
+    return Input(Rows(x, "xla"))
 
 
 def relative_error(actual, wanted):

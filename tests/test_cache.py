@@ -9,6 +9,7 @@ from dsa_jax.cache import Cache, Paged, Ring
 from dsa_jax.paged_state import PagedState
 from dsa_jax.sharding import make_mesh, sharding
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain
+from pallas_kernels.rows import Rows
 
 ROW = Plain(8, jnp.dtype("float32"))
 # With 2 pages and 2 slots all four arrays have one shape, so nothing but the name tells them apart.
@@ -27,9 +28,9 @@ def test_caches_are_found_by_name(declared):
         state = PagedState(make_batch([0] * 4, pages=[1], slot=1), caches)
         for number, key in enumerate(ALTERNATING, start=1):
             if isinstance(key.kind, Ring):
-                state.group(key, jnp.full((4, 8), number), 4)
+                state.group(key, Rows(jnp.full((4, 8), number), "xla"), 4)
             else:
-                state.store(key, jnp.full((1, 8), number), jnp.array([3]))
+                state.store(key, Rows(jnp.full((1, 8), number), "xla"), jnp.array([3]))
         return caches
 
     caches = write(one_rank(declared, pages=2, slots=2))
@@ -71,8 +72,8 @@ def test_padded_writes_change_only_real_rows(row):
     @jax.jit
     def write(caches):
         state = PagedState(make_batch([0] * 5, start=254, size=16), caches)
-        state.store(paged, new)
-        state.group(ring, new, 4)
+        state.store(paged, Rows(new, "xla"))
+        state.group(ring, Rows(new, "xla"), 4)
         return caches, row.encode(new[:5])
 
     after, encoded = write(jax.tree.map(lambda part: np.full_like(part, 7), one_rank([paged, ring])))

@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.engine import engine
+from dsa_jax.engine import blueprint
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import device_obstacle
@@ -109,7 +109,7 @@ def test_quantised_weights_run_on_the_kernels(checkpoints, family, preset, caplo
     assert "xla back end" not in caplog.text
     xla = LLM(checkpoints / family, kernel_backend="xla", **options).logits(prompt)
     # The same quantised weights, with nothing rounded. Dummy weights are quantised only when `dtype` is "auto".
-    monkeypatch.setattr(engine, "choose_precision", lambda *_: Precision(np.dtype("float32")))
+    monkeypatch.setattr(blueprint, "choose_precision", lambda *_: Precision(np.dtype("float32")))
     exact = LLM(checkpoints / family, **options).logits(prompt)
 
     rounding, apart, off = (np.median(errors(*pair)) for pair in [(xla, exact), (gpu, xla), (gpu, exact)])

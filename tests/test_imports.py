@@ -13,14 +13,16 @@ PACKAGES = ["pallas_kernels", "checkpoints_convert", "dsa_jax"]
 LEVELS = [
     "pallas_kernels",
     "checkpoints_convert",
-    "dsa_jax.config dsa_jax.config_fields dsa_jax.config_rope dsa_jax.config_parser dsa_jax.presets",
-    "dsa_jax.batch dsa_jax.sharding dsa_jax.cache",
-    "dsa_jax.state dsa_jax.paged_state",
+    "dsa_jax.config dsa_jax.config_fields dsa_jax.config_rope dsa_jax.config_index_cache",
+    "dsa_jax.config_parser dsa_jax.presets",
+    "dsa_jax.batch dsa_jax.sharding dsa_jax.cache dsa_jax.collectives",
+    "dsa_jax.state dsa_jax.paged_state dsa_jax.context_state",
     "dsa_jax.layers",
     "dsa_jax.models",
     "dsa_jax.checkpoint dsa_jax.placement dsa_jax.random_weights dsa_jax.sampling dsa_jax.text",
     "dsa_jax.engine",
     "dsa_jax.llm",
+    "dsa_jax.research dsa_jax.demo dsa_jax.plan",
     "dsa_jax.__init__",
     "dsa_jax.server",
     "dsa_jax.serve",
@@ -63,7 +65,7 @@ def test_the_converter_uses_only_the_kernels_formats():
     assert {name for name in names if within(name, "pallas_kernels")} <= {"pallas_kernels.formats"}
 
 
-@pytest.mark.parametrize("module", ["request", "pages", "scheduler"])
+@pytest.mark.parametrize("module", ["request", "pages", "scheduler", "ranks", "prefix_cache"])
 def test_scheduling_needs_only_numpy(module):
     seen, unread = set(), [f"dsa_jax.engine.{module}"]
     while unread:

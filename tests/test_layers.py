@@ -7,12 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from reference_models import BFLOAT16, FIXTURES, FP8_CACHE, expected, load_model, make_batch, one_rank, relative_error
+from reference_models import (
+    BFLOAT16,
+    FIXTURES,
+    FP8_CACHE,
+    as_input,
+    expected,
+    load_model,
+    make_batch,
+    one_rank,
+    relative_error,
+)
 from safetensors.numpy import load_file
 
 from dsa_jax.config import RopeConfig
 from dsa_jax.layers.norm import RmsNorm
-from dsa_jax.layers.rope import rotate
+from dsa_jax.layers.rope import rotation
 from dsa_jax.paged_state import PagedState
 
 BF16_STEP, FP8_STEP = 2**-8, 2**-4  # The largest relative error of one rounding.
@@ -30,7 +40,7 @@ def rms_error(actual, wanted):
 
 @jax.jit
 def run_moe(moe, x):
-    return moe(x, SimpleNamespace(tokens=jnp.arange(len(x)) % 96, real=jnp.ones(len(x), bool), backend="xla"))
+    return moe(as_input(x), SimpleNamespace(tokens=jnp.arange(len(x)) % 96, real=jnp.ones(len(x), bool), backend="xla"))
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
@@ -43,7 +53,7 @@ def test_rope_multiplies_pairs_as_complex_numbers(interleaved, first):
     wanted = x.copy()
     wanted[..., real], wanted[..., imaginary] = turned.real, turned.imag
     rope = RopeConfig(dim=8, theta=1e4, interleaved=interleaved)
-    turn = jax.jit(lambda x: rotate(x, positions, rope, first=first))
+    turn = jax.jit(lambda x: rotation(positions, rope, first=first)(x))
     assert relative_error(turn(x), wanted) < 1e-5
     assert relative_error(turn(x.astype(jnp.bfloat16)), wanted) <= BF16_STEP
 
@@ -97,7 +107,8 @@ def test_router_biases_stay_float32_in_a_bfloat16_model():
         scores = 1 / (1 + np.exp(-x @ stored["model.layers.1.mlp.gate.weight"].astype(np.float64).T))
         return np.sort(np.argsort(scores + bias)[:, -3:])
 
-    chosen, _ = jax.jit(lambda router, x: router(x, None))(router, x.astype(jnp.bfloat16))
+    state = SimpleNamespace(real=np.ones(TOKENS, bool), backend="xla")
+    chosen, _ = jax.jit(lambda router, x: router(as_input(x), state))(router, x.astype(jnp.bfloat16))
     np.testing.assert_array_equal(np.sort(chosen), choose(bias))
     assert (choose(bias.astype(jnp.bfloat16).astype(np.float32)) != choose(bias)).any()
 
@@ -106,7 +117,8 @@ def test_float32_weights_are_not_rounded_for_bfloat16_inputs():
     linear, x = load_model("v4", BFLOAT16).layers[0].mlp_hc.mix, inputs(8, 192)
     weight = np.random.default_rng(1).normal(size=linear.weight.shape).astype(np.float32)
     linear.weight.set_value(jnp.asarray(weight))
-    assert relative_error(jax.jit(linear.__call__)(x.astype(jnp.bfloat16)), x.astype(np.float64) @ weight.T) < 1e-6
+    actual = jax.jit(lambda x: linear(as_input(x)))(x.astype(jnp.bfloat16))
+    assert relative_error(actual, x.astype(np.float64) @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("family", ["v32", "v4"])
@@ -118,10 +130,14 @@ def test_experts_in_bfloat16(family):
 
 
 def test_hyper_connections_in_bfloat16():
-    mix, streams = jax.jit(lambda module, streams: module(streams, lambda x: x, "auto")), inputs(TOKENS, 4, 48)
-    actual = mix(load_model("v4", BFLOAT16).layers[0].mlp_hc, streams.astype(jnp.bfloat16))
+    @jax.jit
+    def mix(layer, streams):
+        return layer.mlp_hc(streams, layer.mlp_norm, lambda x: x.plain, layer.mlp.shared.gate, "auto")
+
+    streams = inputs(TOKENS, 4, 48)
+    actual = mix(load_model("v4", BFLOAT16).layers[0], streams.astype(jnp.bfloat16))
     assert actual.dtype == jnp.bfloat16
-    assert rms_error(actual, mix(load_model("v4").layers[0].mlp_hc, streams)) < BF16_STEP
+    assert rms_error(actual, mix(load_model("v4").layers[0], streams)) < BF16_STEP
 
 
 class HeldSelection(PagedState):
@@ -140,7 +156,7 @@ def test_attention_in_low_precision_with_the_selection_held(family, layer):
     def attend(attention, x, caches):
         state = HeldSelection(make_batch([0] * TOKENS), caches)
         state.held = expected(family)["selections"][1][:TOKENS].astype(np.int32)
-        return attention(x, state), state.chosen
+        return attention(as_input(x), state), state.chosen
 
     def run(model):
         x = inputs(TOKENS, 48).astype(model.precision.dtype)

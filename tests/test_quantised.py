@@ -8,7 +8,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import raw_checkpoints as raw
-from reference_models import BFLOAT16, FIXTURES, QUANTISED, expected, load_model, raw_config, relative_error, weights_of
+from reference_models import (
+    BFLOAT16,
+    FIXTURES,
+    QUANTISED,
+    as_input,
+    expected,
+    load_model,
+    raw_config,
+    relative_error,
+    weights_of,
+)
 
 from checkpoints_convert import convert
 from checkpoints_convert.quantisation import declared
@@ -16,6 +26,7 @@ from dsa_jax import LLM, checkpoint, models
 from dsa_jax.engine import engine
 from dsa_jax.sharding import make_mesh
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain
+from pallas_kernels.rows import Rows
 
 BF16_STEP = 2**-8
 SIZES = {"chunked_prefill_size": 64, "context_length": 256, "max_running_requests": 1, "warmup": False}
@@ -114,7 +125,7 @@ def test_an_e8m0_byte_is_an_exponent_for_fp8_and_fp4_experts(tmp_path):
 def test_a_linear_rounds_its_input(family, power_of_two):
     linear, x = load_model(family, BFLOAT16).layers[0].attention.kv_down, inputs(ROWS, 160)
     weight = raw.matrix(raw.read(family), "model.layers.0.self_attn.kv_a_proj_with_mqa").T
-    actual = jax.jit(lambda linear, x: linear(x, "xla"))(linear, x.astype(jnp.bfloat16))
+    actual = jax.jit(lambda linear, x: linear(as_input(x)))(linear, x.astype(jnp.bfloat16))
     assert_follows(actual, e4m3(x, power_of_two) @ weight, e4m3(x, not power_of_two) @ weight, x @ weight)
     assert relative_error(actual, e4m3(x, power_of_two) @ weight) < 4 * BF16_STEP  # The tiny rows too.
 
@@ -138,7 +149,10 @@ def test_experts_round_both_inputs(family, module, parts, limit):
 
         return np.stack([expert(number) for number in range(4)])[np.repeat(range(4), sizes), range(ROWS)]
 
-    actual = jax.jit(lambda experts, x: experts(x, jnp.arange(ROWS), sizes, "xla"))(experts, x.astype(jnp.bfloat16))
+    chosen = np.repeat(range(4), sizes)[:, None]
+    actual = jax.jit(lambda experts, x: experts(as_input(x), jnp.asarray(chosen))[:, 0])(
+        experts, x.astype(jnp.bfloat16)
+    )
     assert_follows(actual, reference(e4m3, e4m3), reference(bf16, e4m3), reference(e4m3, bf16))
 
 
@@ -147,8 +161,8 @@ def around_attention(attention, x, mixed):
     """The queries, and the output if attention returned `mixed`. At position 0 RoPE does nothing."""
     seen = []
     state = SimpleNamespace(positions=jnp.zeros(ROWS, int), backend="xla", selections={0: None}, store=lambda *_: None)
-    state.attend = lambda q, **_: seen.append(q) or mixed.astype(jnp.bfloat16)
-    return attention(x.astype(jnp.bfloat16), state), *seen
+    state.tokens, state.attend = range(ROWS), lambda q, **_: seen.append(q) or Rows(mixed.astype(jnp.bfloat16), "xla")
+    return attention(as_input(x.astype(jnp.bfloat16)), state), *seen
 
 
 def test_mlas_absorbed_matrices_take_unrounded_inputs():

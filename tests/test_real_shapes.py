@@ -45,5 +45,8 @@ def test_no_op_falls_back_to_xla(name, heads, tokens, monkeypatch):
 
     with dispatch.record() as choices:
         jax.eval_shape(step, weights)
-    assert {choice.op for choice in choices} >= {"sparse_attention", "grouped_matmul"}
-    assert [choice for choice in choices if choice.backend != "gpu"] == []
+    ops = {choice.op for choice in choices}
+    assert ops >= {"sparse_attention", "routing", "rows"} and ops & {"grouped_matmul", "routed_matmul"}
+    # MLA's latents have two parts, and V3.2's indexer does not pair neighbours, so XLA prepares those rows.
+    unfused = () if "V4" in name else ("rows",)
+    assert [choice for choice in choices if choice.backend != "gpu" and choice.op not in unfused] == []

@@ -17,6 +17,7 @@ from dsa_jax.state import Groups
 from pallas_kernels.arrays import contract, pad_to, round_up
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, IndexKeys, Plain, hadamard, quantise
+from pallas_kernels.rows import Rows
 
 TILE = 2**26  # The most scores, over all heads, that one sequence holds at once.
 MAX_PAIRS = 2**28  # Of a token and an entry. A layer holds a few arrays of that size.
@@ -56,20 +57,20 @@ class CachelessState:
         self.readings: dict[int, Reading] = {}
         self._rows: dict[str, Array] = {}
 
-    def store(
-        self, cache: Cache[Paged], rows: Float[Array, "rows dim"], tokens: Int[Array, " rows"] | None = None
-    ) -> None:
-        if len(self.tokens) * len(rows) > MAX_PAIRS:
+    def store(self, cache: Cache[Paged], rows: Rows, tokens: Int[Array, " rows"] | None = None) -> None:
+        if len(self.tokens) * rows.spec.shape[0] > MAX_PAIRS:
             most = math.isqrt(MAX_PAIRS * cache.kind.ratio)
             raise ValueError(f"the prompt is too long for a pass with no cache; use at most {most} tokens")
-        self._rows[cache.name] = _rounded(rows, cache.kind.format)
+        self._rows[cache.name] = _rounded(rows.array(), cache.kind.format)
 
-    def group(self, cache: Cache[Ring], rows: Float[Array, "tokens width"], ratio: int) -> Groups:
-        last = jnp.arange(ratio - 1, round_up(len(rows), ratio), ratio)  # No token sees an unfinished group.
-        return Groups(_bands(rows, ratio, cache.kind.lookback // ratio), last, last)
+    def group(self, cache: Cache[Ring], rows: Rows, ratio: int) -> Groups:
+        whole = round_up(len(self.tokens), ratio)  # No token sees an unfinished group.
+        last = jnp.arange(ratio - 1, whole, ratio)
+        indices = jnp.maximum(last[:, None] + jnp.arange(1 - cache.kind.lookback, 1), -1)
+        return Groups(pad_to(rows.array(), whole), indices, last, last)
 
     def select(
-        self, cache: Cache[Paged], q: Float[Array, "tokens heads dim"], weights: Float[Array, "tokens heads"], k: int
+        self, cache: Cache[Paged], q: Rows, weights: Float[Array, "tokens heads"], k: int
     ) -> Float[Array, "tokens entries"]:
         keys = self._rows[cache.name]
         self.k = k if self.k is None else self.k
@@ -77,7 +78,7 @@ class CachelessState:
         def score(q: Array, weights: Array) -> Array:
             return (jax.nn.relu(contract("hd,ed->he", q, keys)) * weights[:, None]).sum(0)
 
-        return _tiled(score, q.shape[1] * len(keys), _rounded(q, cache.kind.format), weights)
+        return _tiled(score, weights.shape[1] * len(keys), _rounded(q.array(), cache.kind.format), weights)
 
     def attend(
         self,
@@ -87,12 +88,12 @@ class CachelessState:
         value_dim: int,
         entries: Cache[Paged] | None = None,
         selection: Float[Array, "tokens entries"] | None = None,
-        window: tuple[Cache[Ring], Float[Array, "tokens dim"]] | None = None,
+        window: tuple[Cache[Ring], Rows] | None = None,
         sink: Float[Array, " heads"] | None = None,
-    ) -> Float[Array, "tokens heads value_dim"]:
-        recent = window and (_rounded(window[1], window[0].kind.format), window[0].kind.lookback)
+    ) -> Rows:
+        recent = window and (_rounded(window[1].array(), window[0].kind.format), window[0].kind.lookback)
         if entries is None:
-            return _attend(q, recent, None, None, sink, scale, value_dim)[0]
+            return Rows(_attend(q, recent, None, None, sink, scale, value_dim)[0], self.backend)
         rows = self._rows[entries.name]
         visible = jnp.arange(len(rows)) < (self.positions[:, None] + 1) // entries.kind.ratio
 
@@ -100,7 +101,7 @@ class CachelessState:
             return _attend(q, recent, rows, mask, sink, scale, value_dim)
 
         if selection is None:
-            return over(visible)[0]
+            return Rows(over(visible)[0], self.backend)
         assert self.k is not None
         layer, previous = max(self.selections), self.readings[max(self.readings)] if self.readings else None
         if previous and previous.scores is selection:  # A layer with no indexer of its own.
@@ -112,7 +113,7 @@ class CachelessState:
             selected = selectors.as_mask(self.selector(choice), visible)
         mixed, attention = over(selected)
         self.readings[layer] = Reading(selection, selected, attention, visible, lambda: over(visible)[1])
-        return mixed
+        return Rows(mixed, self.backend)
 
 
 def _attend(

@@ -9,11 +9,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.engine.checks import check_integer
+from dsa_jax.layers.linear import Input
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
 from dsa_jax.research import selectors
 from dsa_jax.research.cacheless import CachelessState
 from dsa_jax.research.selectors import Selector
+from pallas_kernels.rows import Rows
 
 INDEXERS = nnx.All(nnx.Param, nnx.PathContains("indexer"))  # An NNX filter.
 
@@ -55,8 +57,11 @@ class Detached(nnx.Module):
     def __init__(self, indexer: Any) -> None:
         self.indexer = indexer
 
-    def __call__(self, x: Array, q_latent: Array, state: CachelessState) -> Array:
-        return self.indexer(lax.stop_gradient(x), lax.stop_gradient(q_latent), state)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.indexer, name) if name in ("q", "readers") else super().__getattribute__(name)
+
+    def __call__(self, x: Input, q_latent: Input, state: CachelessState) -> Array:
+        return self.indexer(*(Input(Rows(lax.stop_gradient(y.plain), y.backend)) for y in (x, q_latent)), state)
 
 
 def with_detached_indexers(model: Model) -> Any:

@@ -33,7 +33,7 @@ def _spread(start: Start, steps: Sequence[Step], dim: int, target: Target) -> tu
     """The threads of a vector, and the values of each. Blocks of channels that need no others count as vectors."""
     if not steps and not isinstance(start, Pool | Merge) and not isinstance(target, Fp8Rows | IndexKeys):
         return None if dim % BLOCK else (BLOCK // 8, 8)
-    for width in (4,) if isinstance(start, Pool | Merge) else (16, 8):
+    for width in (4,) if isinstance(start, Pool | Merge) else (16, 8, 4):
         threads, fits = dim // width, WARP if isinstance(start, Pool) else 1
         if dim % width == 0 and (threads in (8, 16, WARP) or threads % WARPGROUP == 0) and fits <= threads <= 1024:
             return threads, width

@@ -15,11 +15,12 @@ from dsa_jax.paged_state import PagedState
 from dsa_jax.presets import PRESETS
 from dsa_jax.sharding import make_mesh
 from pallas_kernels.indexer import gpu
+from pallas_kernels.rows import Rows
 
 
 class _KeepsScores(PagedState):
-    def select(self, cache: cache.Cache, q: Array, weights: Array, k: int) -> Array:
-        values, scales = cache.kind.format.encode(q)
+    def select(self, cache: cache.Cache, q: Rows, weights: Array, k: int) -> Array:
+        values, scales = q.encode(cache.kind.format)
         visible, pages = self._visible(cache.kind), self._pages(cache.kind)
         self.scores = gpu.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
         return super().select(cache, q, weights, k)

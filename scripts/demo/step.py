@@ -13,11 +13,12 @@ from jax import Array, lax
 
 from demo import folder, text
 from dsa_jax import checkpoint
-from dsa_jax.layers.moe import swiglu
+from dsa_jax.layers.linear import Input
 from dsa_jax.research import selectors
 from dsa_jax.research.cacheless import CachelessState
 from dsa_jax.research.differentiable import with_detached_indexers
 from pallas_kernels.arrays import contract
+from pallas_kernels.rows import SwiGlu
 
 GUIDED_LAYERS = 2, 3
 VECTORS = "vectors"
@@ -29,12 +30,16 @@ class EveryExpert(nnx.Module):
     def __init__(self, moe: Any) -> None:
         self.moe = moe
 
-    def __call__(self, x: Array, state: CachelessState) -> Array:
+    @property
+    def shared(self) -> Any:
+        return self.moe.shared
+
+    def __call__(self, x: Input, state: CachelessState) -> Array:
         moe, experts = self.moe, self.moe.experts
-        chosen, weights = moe.router(x, state.tokens)
+        chosen, weights = moe.router(x, state)
         shares = (jax.nn.one_hot(chosen, moe.config.experts) * weights[..., None]).sum(1)
-        gate, up = jnp.unstack(contract("ti,epoi->tepo", x, experts.gate_up.stored(), x.dtype), axis=2)
-        inner = (swiglu(gate, up, experts.limit) * shares[..., None]).astype(x.dtype)
+        gate, up = jnp.unstack(contract("ti,epoi->tepo", x.plain, experts.gate_up.stored(), x.dtype), axis=2)
+        inner = (SwiGlu(gate, up, experts.limit)() * shares[..., None]).astype(x.dtype)
         return contract("tei,eoi->to", inner, experts.down.stored(), x.dtype) + moe.shared(x, state)
 
 

@@ -1,6 +1,8 @@
 import pytest
-from backends import TPU
+from backends import TPU, needs_hopper
 from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import dispatch
 
 
 @pytest.fixture
@@ -15,3 +17,11 @@ def race_detector(capsys):
 def _detect_races_on_the_tpu_back_end(request):
     if hasattr(request.node, "callspec") and request.node.callspec.params.get("how") == TPU:
         request.getfixturevalue("race_detector")
+
+
+@pytest.fixture(params=["xla", pytest.param("gpu", marks=needs_hopper)])
+def backend(request):
+    """For the fused ops. Fails a test whose op quietly took XLA in place of its kernel."""
+    with dispatch.record() as choices:
+        yield request.param
+    assert request.param == "xla" or (choices and all(choice.backend == "gpu" for choice in choices))

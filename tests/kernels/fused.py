@@ -1,19 +1,8 @@
-"""The back ends of the fused ops, whose kernels need a GPU."""
+"""Helpers for the tests of the fused ops."""
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from backends import f64, needs_hopper
-
-from pallas_kernels import dispatch
-
-
-@pytest.fixture(params=["xla", pytest.param("gpu", marks=needs_hopper)])
-def backend(request):
-    """Fails a test whose op quietly took XLA in place of its kernel."""
-    with dispatch.record() as choices:
-        yield request.param
-    assert request.param == "xla" or (choices and all(choice.backend == "gpu" for choice in choices))
+from backends import f64
 
 
 def normal(rng, *shape, dtype=jnp.bfloat16, std=1.0):

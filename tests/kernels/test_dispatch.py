@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.formats import FP8
-from pallas_kernels.sinkhorn import sinkhorn
+from pallas_kernels.rows import Rows
 
 Q, KV, INDICES = np.ones((2, 8, 512), jnp.bfloat16), np.ones((5, 512), jnp.bfloat16), np.zeros((2, 3), int)
 
@@ -63,17 +63,17 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_an_assumed_device_decides_even_for_a_function_that_was_traced_before():
-    function = jax.jit(lambda: (attention(), sinkhorn(jnp.ones((2, 4, 4)), 1, 0.0)))
+    function = jax.jit(lambda: (attention(), Rows(jnp.ones((2, 128), jnp.bfloat16), "auto").rounded(True)))
     for device, backends, vmem in (
-        ("v6e", ["tpu", "xla"], 128),
+        ("v6e", ["tpu"], 128),
         ("h100", ["gpu", "gpu"], 64),
-        ("v5p", ["tpu", "xla"], 64),
+        ("v5p", ["tpu"], 64),
     ):
         with dispatch.assume(device), dispatch.record() as choices:
             function.trace()
             assert dispatch.tpu_vmem_bytes() == vmem * 2**20
         assert [choice.backend for choice in choices] == backends
-    assert [choice.reason for choice in choices] == ["v5p and a supported shape", "it has no TPU kernel"]
+    assert [choice.reason for choice in choices] == ["v5p and a supported shape"]
     with pytest.raises(ValueError, match="'v2' is unknown; use one of v5e"):
         dispatch.assume("v2")
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import f64
-from fused import assert_close, backend, normal  # noqa: F401
+from fused import assert_close, normal
 from test_quantised_matmul import random_rows, random_weights
 
 from pallas_kernels.formats import Rounded

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import f64
-from fused import assert_close, backend, normal, rms_norm, sigmoid  # noqa: F401
+from fused import assert_close, normal, rms_norm, sigmoid
 
 from pallas_kernels.formats import Rounded
 from pallas_kernels.hyper_connections import Mixer, enter

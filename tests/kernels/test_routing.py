@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import f64
-from fused import backend, normal, sigmoid  # noqa: F401
+from fused import normal, sigmoid
 
 from pallas_kernels.routing import Rule, route
 

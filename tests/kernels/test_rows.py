@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import f64
-from fused import assert_close, backend, normal, rms_norm, sigmoid  # noqa: F401
+from fused import assert_close, normal, rms_norm, sigmoid
 
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain, Rounded
 from pallas_kernels.rows import Gated, Merge, Norm, Pool, Rotate, Rows, SwiGlu
@@ -22,7 +22,7 @@ def rotation(rng, tokens, first=False):
     return Rotate(*(jnp.asarray(f(angles), jnp.float32) for f in (np.cos, np.sin)), True, first), exact
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 512), (1, 128), (2, 1024), (3, 4096)])
+@pytest.mark.parametrize("shape", [(3, 5, 512), (1, 128), (2, 1536), (3, 4096)])
 @pytest.mark.parametrize("first", [False, True])
 def test_norm_then_rotate(backend, shape, first):
     rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from layouts import IN_SEQ, ROUND_ROBIN, layout, on_mesh, slow
-from reference_models import BFLOAT16, FLOAT32, make_batch, raw_config, relative_error, weights_of
+from reference_models import BFLOAT16, FLOAT32, as_input, make_batch, raw_config, relative_error, weights_of
 
 from checkpoints_convert.quantisation import declared
 from dsa_jax import checkpoint, models
@@ -29,7 +29,7 @@ def dummy(family, name, precision=FLOAT32, draft=False, **changes):
 
 
 def moe(model, x, tokens):
-    return model.layers[0].mlp(x, SimpleNamespace(tokens=tokens, real=tokens >= 0, backend="xla"))
+    return model.layers[0].mlp(as_input(x), SimpleNamespace(tokens=tokens, real=tokens >= 0, backend="xla"))
 
 
 @pytest.mark.parametrize("name", ["tp8 dp4 ep8 attention", slow("tp8 dp8 ep4 attention"), slow("tp4 ep4")])

@@ -97,8 +97,9 @@ def test_real_configs_lower_for_cuda_with_the_kernels(tmp_path, monkeypatch, cap
     for key in [programs.prefills[-1], programs.decodes[-1]][: 1 + (layers == 4)]:
         with dispatch.record() as choices:
             traced = programs._trace(key)
-        assert {choice.op for choice in choices} >= {"indexer", "topk", "sparse_attention", "grouped_matmul"}
-        assert {choice.backend for choice in choices} == {"gpu"}
+        assert {choice.op for choice in choices} >= {"indexer", "topk", "sparse_attention"}
+        assert {choice.op for choice in choices} & {"grouped_matmul", "routed_matmul"}
+        assert {choice.backend for choice in choices if choice.op != "rows"} == {"gpu"}
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert "mosaic_gpu" in text and "num_partitions = 8" in text
     assert "cuts through" not in caplog.text
