@@ -20,7 +20,7 @@ from pallas_kernels import dispatch
 OPS = "indexer", "topk", "sparse_attention", "grouped_matmul"
 # One layer of each kind, and one chip's share of the experts.
 _MLA = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
-_V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "n_routed_experts": 32}
+_V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "n_routed_experts": 24}
 SLICES = {"DeepSeek-V3.2": _MLA, "GLM-5": _MLA, "DeepSeek-V4-Flash": _V4, "DeepSeek-V4-Pro": _V4}
 LIMITS = Limits(page_size=256, pages=4098, slots=64, chunk=2048, context=2**20, snapshots=0)
 

@@ -86,7 +86,7 @@ def _kernel(
         pl.when(step > 0)(lambda: send(step - 1, "wait"))
 
     @pl.when(reach > 0)
-    def _() -> None:
+    def lead() -> None:
         tpu.double_buffered(steps, fetch, score, None)
         send(steps - 1, "wait")
 
