@@ -79,7 +79,7 @@ def gaze(rows: Mapping[int, tuple[np.ndarray, ...]], tokens: Sequence[str], rati
             )
     panels[-1].set(xlabel="position in the prompt, tokens")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"Where the token after {_excerpt(tokens, len(tokens) - 1, 9)} is looked for", parse_math=False)
+    figure.suptitle(f"Where the model looks after {_excerpt(tokens, len(tokens) - 1, 12)}", parse_math=False)
     return figure
 
 

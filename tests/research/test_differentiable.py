@@ -75,7 +75,9 @@ def test_a_dequantised_model_is_the_same_model(start):
     [("v32", 1, research.indexer), case("v4", 2, research.indexer), case("v4", 4, research.dense)],
 )
 def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector):
-    model, tokens = start(family, overrides=(("num_hidden_layers", layers),))[1].model, expected(family)["prompt"][:160]
+    # With every expert active, no small step changes a route.
+    overrides = ("num_hidden_layers", layers), *[("num_experts_per_tok", 8)] * (family == "v4")
+    model, tokens = start(family, overrides=overrides, load_format="dummy")[1].model, expected(family)["prompt"][:160]
     graph, indexers, others, fixed = nnx.split(model, research.INDEXERS, nnx.Param, ...)
 
     def losses(indexers, others):
