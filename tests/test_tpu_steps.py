@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from reference_models import FIXTURES, expected
+from reference_models import FIXTURES, expected, relative_error
 from tpu_compiler import copies_of, kernels_in, needs_libtpu, one_chip
 
 from dsa_jax import LLM, SamplingParams
@@ -84,6 +84,17 @@ def test_one_layer_generates_what_xla_does(family, layer, caplog):
     assert all(f"{op} uses the tpu" in caplog.text for op in OPS)
     assert found.token_ids == wanted.token_ids
     np.testing.assert_allclose(found.logprobs, wanted.logprobs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_v4s_logits_are_those_of_transformers():
+    """72 tokens are enough for the indexer to leave entries out."""
+    wanted, sizes = expected("v4"), {"chunked_prefill_size": 72, "context_length": 256, "max_running_requests": 1}
+    with pltpu.force_tpu_interpret_mode():
+        found = LLM(FIXTURES / "v4", dtype="float32", kernel_backend="tpu", **sizes).logits(
+            wanted["prompt"][:72].tolist()
+        )
+    assert relative_error(found, wanted["logits"][:72]) < 1e-4
 
 
 @pytest.mark.slow
