@@ -109,34 +109,31 @@ def store_global(ref: Ref, value: Array, *, offset: int = 0, where: Array | bool
 def read(ref: Ref, offset: Array | int, words: int, *, plus: int = 0, once: bool = False) -> list[Array]:
     """32-bit words from `offset + plus` bytes into `ref`, aligned to their size or to 16. `once` skips the L1 cache."""
     count, load = min(words, 4), "ld.global.nc" + ".L1::no_allocate.L2::128B" * once
-    text = _address(words)
+    text = address(words)
     for i in range(0, words, count):
         text += f"{load}{_vector(count)}.b32 {registers(i, count)}, [at+{plus + 4 * i}]; "
     return list(ptx(text, ref, offset, out=(jnp.int32,) * words))
 
 
-def read_byte(ref: Ref, offset: Array, *, plus: int = 0) -> Array:
-    return ptx(_address(1) + f"ld.global.nc.L2::128B.u8 $0, [at+{plus}];", ref, offset, out=(jnp.int32,))[0]
-
-
 def write(ref: Ref, offset: Array | int, words: Sequence[Array], where: Array | bool, most: int = 4) -> None:
     """The reverse of `read`, `most` words at a time."""
-    count, text = min(len(words), most), _address(0)
+    count, text = min(len(words), most), address(0)
     for i in range(0, len(words), count):
         text += f"@$2 st.global{_vector(count)}.b32 [at+{4 * i}], {registers(3 + i, count)}; "
     ptx(text, ref, offset, where, *words)
 
 
 def write_byte(ref: Ref, offset: Array, value: Array, where: Array) -> None:
-    ptx(_address(0) + "@$2 st.global.u8 [at], $3;", ref, offset, where, value)
+    ptx(address(0) + "@$2 st.global.u8 [at], $3;", ref, offset, where, value)
 
 
 def prefetch(ref: Ref, offset: Array, where: Array) -> None:
     """Start bringing a line of 128 bytes into the L2 cache."""
-    ptx(_address(0) + "@$2 prefetch.global.L2 [at];", ref, offset, where)
+    ptx(address(0) + "@$2 prefetch.global.L2 [at];", ref, offset, where)
 
 
-def _address(first: int) -> str:
+def address(first: int) -> str:
+    """PTX that sets `at` to the ref in operand `first`, plus the bytes in the next."""
     return f".reg .b64 at; cvt.u64.u32 at, ${first + 1}; add.s64 at, at, ${first}; "
 
 

@@ -73,7 +73,7 @@ def test_padded_writes_change_only_real_rows(row):
     def write(caches):
         state = PagedState(make_batch([0] * 5, start=254, size=16), caches)
         state.store(paged, Rows(new, "xla"))
-        state.group(ring, Rows(new, "xla"), 4)
+        state._recent(ring, Rows(new, "xla"))
         return caches, row.encode(new[:5])
 
     after, encoded = write(jax.tree.map(lambda part: np.full_like(part, 7), one_rank([paged, ring])))

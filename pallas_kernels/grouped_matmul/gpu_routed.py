@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.formats import BLOCK, Quantised, Rounded
-from pallas_kernels.launch import launch
+from pallas_kernels.grouped_matmul import gpu_fp4
+from pallas_kernels.launch import MULTIPROCESSORS, launch
 from pallas_kernels.matmul import gpu_few
 from pallas_kernels.matmul.gpu_few import ROWS, Shape, Tile
 from pallas_kernels.simt import Ref
 
 MOST_ROWS = 2048
+SHARED_BYTES = 218 * 1024  # What the list of rows leaves.
 _EARLIER = 1 << 16  # Counts a row that comes before the block's own.
 
 
@@ -28,25 +31,35 @@ def suits(rows: int, weights: Array | Quantised) -> bool:
 def obstacle(weights: Array | Quantised) -> str | None:
     if len(weights.shape) == 4 and weights.shape[2] % BLOCK:
         return f"parts of {weights.shape[2]} outputs are not a multiple of {BLOCK}"
+    if gpu_few.bits(weights) == 4 and weights.shape[-1] > 16384:
+        return f"rows of {weights.shape[-1]} inputs are longer than 16384"
     return gpu_few.obstacle(weights)
 
 
-def choose_shape(rows: int, experts: int, weights: Array | Quantised) -> Shape:
-    """Warps split the inputs only if there are too few experts to fill the card otherwise."""
-    row_tiles = 1 if rows <= ROWS else 2 if rows <= ROWS * experts else 4
-    return Shape(2, row_tiles, 2 if gpu_few.bits(weights) == 4 else 1, 4, teams=1 if rows <= 2 * ROWS else 4)
+def choose_shape(rows: int, experts: int, weights: Array | Quantised) -> Shape | gpu_fp4.Shape:
+    if gpu_few.bits(weights) > 4:  # Warps split the inputs only if there are too few experts to fill the card.
+        return Shape(2, 1 if rows <= ROWS else 2, 1, 4, teams=2 if rows <= 2 * ROWS else 4)
+    _, outputs, inputs = weights.shape
+    tile = 8 if rows <= 2 * experts else 16 if rows <= 12 * experts else 32
+    # The largest blocks that fit, and of which there are still about two waves.
+    shapes = [
+        gpu_fp4.Shape(tile, *rest) for rest in ((16, 4, 3), (16, 2, 3), (8, 4, 4), (8, 2, 4), (8, 1, 4), (4, 1, 6))
+    ]
+    fitting = [shape for shape in shapes + [gpu_fp4.Shape(8, 4, 1, 6)] if shape.shared_bytes(inputs) <= SHARED_BYTES]
+    enough = (s for s in fitting if min(rows, experts) * pl.cdiv(outputs, s.outputs) >= 2 * MULTIPROCESSORS)
+    return next(enough, fitting[-2] if len(fitting) > 1 else fitting[0])
 
 
 @partial(jax.jit, static_argnames="shape")
-def routed_matmul(x: Array | Rounded, weights: Array | Quantised, chosen: Array, shape: Shape | None = None) -> Array:
+def routed_matmul(x: Array | Rounded, weights: Array | Quantised, chosen: Array, shape: Any = None) -> Array:
     """Row r of the result is `x[r // n] @ weights[chosen[r]].T`, where `chosen` is n times as long as `x`."""
     experts, outputs, rows = weights.shape[0], math.prod(weights.shape[1:-1]), len(chosen)
     weights = jax.tree.map(lambda part: part.reshape(experts, -1, part.shape[-1]), weights)
     shape = shape or choose_shape(rows, experts, weights)
     column_tiles, threads = pl.cdiv(outputs, shape.outputs), 32 * shape.warps
-    steps = weights.shape[2] // gpu_few.step_inputs(weights)
+    bits, inputs = gpu_few.bits(weights), weights.shape[2]
 
-    def routed_matmul_kernel(x: Ref, weights: Ref, chosen: Ref, out: Ref, listed: Ref, scratch: Ref) -> None:
+    def routed_matmul_kernel(x: Ref, weights: Ref, chosen: Ref, out: Ref, scratch: Ref, listed: Ref) -> None:
         block, thread, counter = lax.axis_index("block"), simt.thread_id(), simt.shared_address(listed)
         slot, first = lax.div(block, column_tiles), lax.rem(block, column_tiles) * shape.outputs
         # With fewer rows than experts, a slot is a row, and serves its expert unless an earlier row has the same.
@@ -67,26 +80,24 @@ def routed_matmul(x: Array | Rounded, weights: Array | Quantised, chosen: Array,
         (count,) = simt.load_shared(counter, jnp.int32)
         count = jnp.where((count < _EARLIER) & (expert >= 0) & (expert < experts), count, 0)
 
-        def multiply(shape: Shape, done: Array) -> None:
+        @pl.loop(0, lax.div(count + shape.rows - 1, shape.rows))
+        def _(turn: Array) -> None:
+            done = turn * shape.rows
+
             def place(i: Array) -> tuple[Array, Array, Array]:
                 (row,) = simt.load_shared(counter + 4 + 4 * jnp.minimum(done + i, count - 1), jnp.int32)
                 return lax.div(row, rows // x.shape[0]), row, done + i < count
 
             matrix = (
-                Quantised(weights.values.at[expert], weights.scales.at[expert]) if quantised else weights.at[expert]
+                Quantised(weights.values.at[expert], weights.scales.at[expert]) if bits <= 8 else weights.at[expert]
             )
-            Tile(x, matrix, out, scratch, shape, first, place, steps).run()
+            if isinstance(shape, Shape):
+                Tile(x, matrix, out, scratch, shape, first, place, inputs // gpu_few.step_inputs(matrix)).run()
+            else:
+                gpu_fp4.Tile(x, matrix, out, scratch, shape, first, place, jnp.minimum(count - done, shape.rows)).run()
             simt.sync_block()
 
-        @pl.loop(0, lax.div(count + shape.rows - 1, shape.rows))
-        def _(i: Array) -> None:
-            done, half = i * shape.rows, shape._replace(row_tiles=shape.row_tiles // 2)
-            if half.rows:
-                lax.cond(count - done > half.rows, partial(multiply, shape), partial(multiply, half), done)
-            else:
-                multiply(shape, done)
-
-    quantised = isinstance(weights, Quantised)
+    scratch = gpu_few.scratch([shape]) if isinstance(shape, Shape) else gpu_fp4.scratch(shape, inputs)
     return launch(
         routed_matmul_kernel,
         x,
@@ -95,5 +106,5 @@ def routed_matmul(x: Array | Rounded, weights: Array | Quantised, chosen: Array,
         out_type=jax.ShapeDtypeStruct((rows, outputs), jnp.bfloat16),
         blocks=min(rows, experts) * column_tiles,
         warpgroups=shape.warps // 4,
-        scratch_types=[plgpu.SMEM((rows + 2,), jnp.int32), gpu_few.scratch([shape])],
+        scratch_types=[scratch, plgpu.SMEM((rows + 2,), jnp.int32)],
     )

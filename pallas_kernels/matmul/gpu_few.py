@@ -1,7 +1,7 @@
 """One block's share of a matmul with few rows, where reading the weights is all the work.
 
-The weights are the tensor cores' long operand. They go from memory to registers, in any stored type, with no stage in
-shared memory. A block's warps split the inputs between them, and add up their sums at the end.
+The weights are the tensor cores' long operand. They go from memory to registers, in FP8, bfloat16 or float32, with
+no stage in shared memory. A block's warps split the inputs between them, and add up their sums at the end.
 """
 
 import itertools
@@ -33,17 +33,17 @@ def bits(weights: Any) -> int:
 
 
 def step_inputs(weights: Any) -> int:
-    """The inputs of a step: those under one scale, or one line of a plain matrix."""
-    return min(BLOCK, 8 * LINE // bits(weights))
+    """A step is one line of each output's weights. In FP8 those are the inputs under one scale."""
+    return 8 * LINE // bits(weights)
 
 
 def obstacle(weights: Any) -> str | None:
-    """Rows are bfloat16, or rounded for a quantised matrix. FP4 takes only rounded ones."""
     outputs, inputs = weights.shape[-2:]
     if isinstance(weights, Quantised) and (problem := weights.misfit()):
         return problem
-    if outputs % 2 or inputs * bits(weights) % (8 * LINE):
-        return f"matrices of {outputs} x {inputs} are not a multiple of 2 x {8 * LINE // bits(weights)}"
+    multiple = OUTPUTS if bits(weights) == 4 else 2
+    if outputs % multiple or inputs % step_inputs(weights):
+        return f"matrices of {outputs} x {inputs} are not a multiple of {multiple} x {step_inputs(weights)}"
     return None
 
 
@@ -71,7 +71,7 @@ class _Loaded(NamedTuple):
     """One step's operands, as they are stored."""
 
     weights: list[list[Array]]
-    scales: list[Array]  # FP4 has one for each output, and FP8 one for all.
+    scales: list[Array]  # One for FP8, or none.
     rows: list[tuple[list[Array], list[Array]]]
 
 
@@ -92,7 +92,9 @@ class Tile:
 
     def run(self) -> None:
         shape, thread = self.shape, simt.thread_id()
-        self.members = shape.warps // shape.teams
+        self.members, self.fp8 = shape.warps // shape.teams, isinstance(self.weights, Quantised)
+        self.values = self.weights.values if self.fp8 else self.weights
+        self.row_bytes = self.values.shape[1] * self.values.dtype.itemsize
         warp, self.lane = thread >> 5, thread & (WARP - 1)
         self.output = self.first_output + lax.div(warp, self.members) * OUTPUTS * shape.output_tiles
         totals = self._sum(lax.rem(warp, self.members))
@@ -116,31 +118,29 @@ class Tile:
         def first_of(turn: Array) -> Array:
             return self.first_step + jnp.minimum(turn, turns - 1) * shape.steps
 
+        def load(turn: Array) -> list[_Loaded]:
+            return [self._load(first_of(turn), step) for step in range(shape.steps)]
+
         def one(i: Array, carry: tuple[Totals, list[_Loaded]]) -> tuple[Totals, list[_Loaded]]:
             (totals, loaded), turn, refilled = carry, member + i * self.members, []
             self._prefetch(first_of(turn + 2 * self.members), turn + 2 * self.members < turns)
-            for step, data in enumerate(loaded):
+            for step, data in enumerate(loaded or load(turn)):
                 totals = self._add(data, first_of(turn), step, totals)
-                refilled.append(self._load(first_of(turn + self.members), step) if turns > self.members else data)
+                refilled += [self._load(first_of(turn + self.members), step)] if loaded else []
             return totals, refilled
 
-        loaded = [self._load(first_of(member), step) for step in range(shape.steps)]
+        loaded = load(member) if turns > self.members and shape.row_tiles <= EARLY_TILES else []
         self._prefetch(first_of(member + self.members), member + self.members < turns)
         zeros = [(jnp.float32(0),) * 4] * (shape.output_tiles * shape.row_tiles)
         return lax.fori_loop(0, lax.div(turns - member + self.members - 1, self.members), one, (zeros, loaded))[0]
 
     def _load(self, first: Array, step: int) -> _Loaded:
-        weights, width, quad = self.weights, bits(self.weights), self.lane & 3
-        values, step_bytes = weights.values if width <= 8 else weights, step_inputs(weights) * width // 8
         stored = []
         for output in self.outputs:  # Four threads read 64 bytes side by side.
-            at = output * (weights.shape[1] * width // 8) + first * step_bytes + 16 * quad
-            pluses = range(step * step_bytes, (step + 1) * step_bytes, 64)
-            stored.append([word for plus in pluses for word in simt.read(values, at, 4, plus=plus, once=True)])
-        scales = [weights.scales[lax.div(self.first_output, BLOCK), first + step]] if width == 8 else []
-        if width == 4:
-            offsets = (output * weights.scales.shape[1] + 4 * first + quad for output in self.outputs)
-            scales = [simt.read_byte(weights.scales, at, plus=4 * step) for at in offsets]
+            at = output * self.row_bytes + first * LINE + 16 * (self.lane & 3)
+            halves = (simt.read(self.values, at, 4, plus=step * LINE + half, once=True) for half in (0, 64))
+            stored.append([word for half in halves for word in half])
+        scales = [self.weights.scales[lax.div(self.first_output, BLOCK), first + step]] if self.fp8 else []
         early = range(self.shape.row_tiles if self.shape.row_tiles <= EARLY_TILES else 0)
         return _Loaded(stored, scales, [self._load_rows(first, step, n) for n in early])
 
@@ -157,8 +157,6 @@ class Tile:
 
         @cache
         def weight_pairs(i: int) -> Sequence[Array]:
-            if width == 4:
-                return fragments.from_fp4(data.weights[i], data.scales[i])
             convert: Any = {8: fragments.from_fp8, 16: list, 32: fragments.from_float32}[width]
             return convert(data.weights[i])
 
@@ -167,8 +165,7 @@ class Tile:
             words, scales = data.rows[tile] if data.rows else self._load_rows(first, step, tile)
             if not scales:
                 return words, data.scales * 2
-            factor = 2.0**fragments.FP4_SHIFT if width == 4 else data.scales[0]
-            return fragments.from_fp8(words, like_fp4=width == 4), [scale * factor for scale in scales]
+            return fragments.from_fp8(words), [scale * data.scales[0] for scale in scales]
 
         # The operand with fewer tiles stays in registers while the other passes.
         pairs = itertools.product(range(shape.output_tiles), range(shape.row_tiles))
@@ -181,15 +178,12 @@ class Tile:
         """Weights for which there are no registers yet go as far as the L2 cache."""
         if self.steps <= self.members * self.shape.steps:
             return
-        width = bits(self.weights)
-        values, step_bytes = self.weights.values if width <= 8 else self.weights, step_inputs(self.weights) * width // 8
-        per_output = self.shape.steps * step_bytes // LINE
-        lines = OUTPUTS * self.shape.output_tiles * per_output
+        lines = OUTPUTS * self.shape.output_tiles * self.shape.steps
         for done in range(0, lines, WARP):
             line = done + self.lane
-            output = self.output + lax.div(line, per_output)
-            at = output * (self.weights.shape[1] * width // 8) + first * step_bytes + lax.rem(line, per_output) * LINE
-            simt.prefetch(values, at, wanted & (line < lines) & (output < values.shape[0]))
+            output, step = self.output + lax.div(line, self.shape.steps), first + lax.rem(line, self.shape.steps)
+            within = (line < lines) & (output < self.values.shape[0])
+            simt.prefetch(self.values, output * self.row_bytes + step * LINE, wanted & within)
 
     def _finish(self, address: Array, index: Array) -> None:
         """Add up the members' sums for one `mma`'s outputs and rows, and write them."""

@@ -1,7 +1,7 @@
 """Operands of the warp-level `mma`, made in registers from values as they are stored.
 
-A thread's share of either operand is a list of pairs of bfloat16 values, which hold FP4 and FP8 values exactly. The
-order of the inputs is free, as long as both operands have the same one.
+A thread's share of either operand is a list of pairs of bfloat16 values, which hold FP8 values exactly. The order
+of the inputs is free, as long as both operands have the same one.
 """
 
 from collections.abc import Sequence
@@ -13,34 +13,17 @@ from pallas_kernels import simt
 
 type Pairs = Sequence[Array]
 
-FP4_SHIFT = 63  # FP4 pairs are 2^63 too small, which leaves bfloat16 the range for scales from 2^-62 to 2^64.
-
 
 def _pairs(text: str, *args: Array, count: int) -> Pairs:
     return simt.ptx(".reg .b32 t, u, v; " + text, *args, out=(jnp.int32,) * count, pure=True)
 
 
-def from_fp4(words: Sequence[Array], exponent: Array) -> Pairs:
-    """Pairs values i and i + 4 of each word. Their bits go to the low end of a bfloat16's exponent: times 2^-126."""
-    n = 4 * len(words)
-    text = f"mad.lo.s32 v, ${n + len(words)}, 0x800080, {0x800080 * (126 - FP4_SHIFT)}; "
-    for i in range(n):
-        word, shift = f"${n + i // 4}", 4 * (i % 2)
-        if i % 4 >= 2:
-            text, word = text + f"shr.u32 u, {word}, 8; " * (i % 4 == 2), "u"
-        # One product makes two copies of a code: one with its sign in place, and one with its magnitude.
-        text += f"and.b32 t, {word}, {0xF000F << shift}; mul.lo.s32 t, t, {0x1040 >> shift}; "
-        text += f"and.b32 t, t, 0x81C081C0; mul.rn.bf16x2 ${i}, t, v; "
-    return _pairs(text, *words, exponent, count=n)
-
-
-def from_fp8(words: Sequence[Array], like_fp4: bool = False) -> Pairs:
-    """Pairs neighbours, or as `from_fp4` does. The bits are first the value times 2^-120."""
+def from_fp8(words: Sequence[Array]) -> Pairs:
+    """A value's bits go to the low end of a bfloat16's exponent, where they are the value times 2^-120."""
     n, text = 2 * len(words), "mov.b32 v, 0x7B807B80; "
     for i in range(n):
-        low, high = (i % 4, i % 4 + 4) if like_fp4 else (2 * (i % 4), 2 * (i % 4) + 1)
-        extended = 0x8080 + 0x11 * low + 0x1100 * high  # Each byte, then its sign.
-        text += f"prmt.b32 t, ${n + i // 4 * 2}, ${n + i // 4 * 2 + 1}, {extended}; shl.b32 t, t, 4; "
+        extended = "0xB3A2" if i % 2 else "0x9180"  # Each byte, then its sign.
+        text += f"prmt.b32 t, ${n + i // 2}, 0, {extended}; shl.b32 t, t, 4; "
         text += f"and.b32 t, t, 0x87F087F0; mul.rn.bf16x2 ${i}, t, v; "
     return _pairs(text, *words, count=n)
 

@@ -19,15 +19,15 @@ MOST_ROWS = 64
 WARPS = 8
 # Tiles of outputs and of rows in a warp, and teams of warps.
 _TILINGS = [(2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 4), (2, 2, 1), (1, 4, 1), (1, 2, 1)]
-_TILINGS += [(2, 1, 4), (2, 1, 2), (2, 1, 1), (1, 1, 1)]
+_TILINGS += [(4, 1, 1), (2, 1, 2), (2, 1, 1), (1, 1, 1)]
 _START = 8 * 48 * 1024  # The bits that a block could have read in the time it takes to start and to end.
 
 
 def suits(product: Product) -> bool:
     """Whether this kernel is the faster. Each block reads all the rows, which tells once a matrix needs many blocks."""
     (outputs, inputs), unrounded = product.weight.shape, product.groups > 1 or product.dtype == jnp.float32
-    if gpu_few.bits(product.weight) > 8 and outputs * inputs > 2**23:
-        return False  # cuBLAS reads a large plain matrix at full speed.
+    if (bits := gpu_few.bits(product.weight)) == 4 or (bits > 8 and outputs * inputs > 2**23):
+        return False  # It takes no FP4, and cuBLAS reads a large plain matrix at full speed.
     return product.x.shape[0] <= (MOST_ROWS if unrounded or outputs * inputs <= 2**23 else 2 * ROWS)
 
 
@@ -35,7 +35,7 @@ def obstacle(product: Product) -> str | None:
     outputs = product.weight.shape[0]
     if product.groups > 1 and outputs % (BLOCK * product.groups):
         return f"groups of {outputs // product.groups} outputs are not a multiple of {BLOCK}"
-    if not isinstance(product.x, Rounded) and (product.x.dtype != jnp.bfloat16 or gpu_few.bits(product.weight) == 4):
+    if not isinstance(product.x, Rounded) and product.x.dtype != jnp.bfloat16:
         return f"the rows are {product.x.dtype}"
     return gpu_few.obstacle(product.weight)
 
@@ -50,11 +50,13 @@ def _candidates(product: Product, splits: int) -> list[tuple[int, int, Shape]]:
     steps, found = inputs // gpu_few.step_inputs(product.weight) // splits, []
     for outputs, row_tiles, teams in _TILINGS:
         if row_tiles <= pl.next_power_of_2(pl.cdiv(rows, ROWS)):
-            # About 64 registers of operands in flight, unless warps would have no work. FP4 needs two for a line.
+            # About 64 registers of operands in flight, unless warps would have no work.
             most = min(4 // max(outputs, row_tiles), steps * teams // WARPS)
-            at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), 2 if bits == 4 else 1)
+            at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), 1)
             shape = Shape(outputs, row_tiles, at_once, WARPS, teams)
-            block = (shape.outputs * bits + min(rows, shape.rows) * 16) * inputs // splits + _START
+            # Multiplying a weight by a row takes about as long as reading half a bit.
+            each = shape.outputs * (bits + shape.rows // 2) + min(rows, shape.rows) * 16
+            block = each * inputs // splits + _START
             found.append((block, block * _blocks(product, shape, splits), shape))
     return found
 

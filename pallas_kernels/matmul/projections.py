@@ -9,13 +9,16 @@ from pallas_kernels.arrays import contract
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, Rounded, expand
 from pallas_kernels.fusion import fuses
-from pallas_kernels.matmul import gpu_project, matmul
+from pallas_kernels.matmul import gpu_few, gpu_project, matmul
 from pallas_kernels.matmul.product import Product, unrounded_product
 
 
 def project(products: Sequence[Product], backend: Backend = "auto") -> list[Array]:
     few = [p for p in products if gpu_project.suits(p) and fuses("few_rows_matmul", backend, gpu_project.obstacle(p))]
-    found = dict(zip(map(id, few), gpu_project.project(few) if few else (), strict=True))
+    # With many rows, a float32 matrix needs small blocks, which would push the others' into a second wave.
+    slow = [p for p in few if p.x.shape[0] > 16 and gpu_few.bits(p.weight) == 32]
+    launches = slow, [p for p in few if all(p is not other for other in slow)]
+    found = {id(p): out for some in launches if some for p, out in zip(some, gpu_project.project(some), strict=True)}
     return [found[id(p)][0] if id(p) in found else _alone(p, backend) for p in products]
 
 

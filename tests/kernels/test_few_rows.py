@@ -17,12 +17,12 @@ from pallas_kernels.matmul.projections import project
 def test_products_of_every_type_together(backend, rows):
     rng = np.random.default_rng(rows)
     (rounded, exact_x), x = random_rows(rng, rows, 1536), normal(rng, rows, 1536)
-    (fp8, exact_fp8), (fp4, exact_fp4) = (random_weights(rng, (200, 1536), fp4) for fp4 in (False, True))
+    (fp8, exact_fp8), (small, exact_small) = (random_weights(rng, (size, 1536), False) for size in (200, 16))
     bf16, f32 = normal(rng, 70, 1536), normal(rng, 24, 1536, dtype=np.float32)
-    products = [Product(rounded, weight, jnp.bfloat16) for weight in (fp8, fp4)]
+    products = [Product(rounded, weight, jnp.bfloat16) for weight in (fp8, small)]
     found = project(products + [Product(x, weight, jnp.float32) for weight in (bf16, f32)], backend)
     assert_close(found[0], exact_x @ exact_fp8.T)
-    assert_close(found[1], exact_x @ exact_fp4.T)
+    assert_close(found[1], exact_x @ exact_small.T)
     assert_close(found[2], f64(x) @ f64(bf16).T, 1e-5)
     assert_close(found[3], f64(x) @ f64(f32).T, 1e-5)
 
