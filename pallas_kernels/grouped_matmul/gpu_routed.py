@@ -41,13 +41,14 @@ def choose_shape(rows: int, experts: int, weights: Array | Quantised) -> Shape |
         return Shape(2, 1 if rows <= ROWS else 2, 1, 4, teams=2 if rows <= 2 * ROWS else 4)
     _, outputs, inputs = weights.shape
     tile = 8 if rows <= 2 * experts else 16 if rows <= 12 * experts else 32
-    # The largest blocks that fit, and of which there are still about two waves.
-    shapes = [
-        gpu_fp4.Shape(tile, *rest) for rest in ((16, 4, 3), (16, 2, 3), (8, 4, 4), (8, 2, 4), (8, 1, 4), (4, 1, 6))
-    ]
-    fitting = [shape for shape in shapes + [gpu_fp4.Shape(8, 4, 1, 6)] if shape.shared_bytes(inputs) <= SHARED_BYTES]
+    # Warps, passes and stages: the largest blocks that fit, and of which there are still about two waves.
+    sizes = (16, 2, 3), (16, 2, 2), (8, 1, 4), (4, 1, 4)
+    sizes = sizes[2:] if tile == 8 else sizes  # Two of those share a multiprocessor.
+    shapes = [gpu_fp4.Shape(rows, *size) for rows in range(tile, 0, -8) for size in sizes]
+    fitting = [shape for shape in shapes if shape.shared_bytes(inputs) <= SHARED_BYTES]
+    fitting = [shape for shape in fitting if shape.rows == fitting[0].rows]
     enough = (s for s in fitting if min(rows, experts) * pl.cdiv(outputs, s.outputs) >= 2 * MULTIPROCESSORS)
-    return next(enough, fitting[-2] if len(fitting) > 1 else fitting[0])
+    return next(enough, fitting[-1])
 
 
 @partial(jax.jit, static_argnames="shape")

@@ -20,7 +20,7 @@ WARPS = 8
 # Tiles of outputs and of rows in a warp, and teams of warps.
 _TILINGS = [(2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 4), (2, 2, 1), (1, 4, 1), (1, 2, 1)]
 _TILINGS += [(4, 1, 1), (2, 1, 2), (2, 1, 1), (1, 1, 1)]
-_START = 8 * 48 * 1024  # The bits that a block could have read in the time it takes to start and to end.
+_START = 8 * 24 * 1024  # The bits that a block could have read in the time it takes to start and to end.
 
 
 def suits(product: Product) -> bool:
