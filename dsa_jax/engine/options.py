@@ -14,7 +14,7 @@ from pallas_kernels.indexer.gather import IndexerPath
 
 
 def _option(default: Any, kind: type, about: str, **rules: Any) -> Any:
-    """`rules` may give `choices`, the `least` value, or the feature that is `missing` for all but the default."""
+    """`rules` may give `choices`, or the `least` and `most` values."""
     return field(default=default, metadata={"kind": kind, "about": about, **rules})
 
 
@@ -53,7 +53,7 @@ class Options:
     nnodes: int = _option(1, int, "hosts that share the mesh, with one process on each", least=1)
     node_rank: int = _option(0, int, "which of them this is; 0 takes the requests", least=0)
     dist_init_addr: str | None = _option(None, str, "HOST:PORT of node_rank 0, which also uses PORT + 1")
-    speculative_num_steps: int = _option(0, int, "only 0", least=0, missing="speculative decoding")
+    speculative_num_steps: int = _option(0, int, "tokens to draft each step with the MTP block", least=0, most=8)
 
     def __post_init__(self) -> None:
         problems = []
@@ -85,12 +85,10 @@ class Options:
         name, value, rules = option.name, getattr(self, option.name), option.metadata
         if value is None and option.default is None:
             return
-        if "missing" in rules and value != option.default:
-            refuse(name, value, f"{name}={option.default}, since {rules['missing']} is not supported yet")
         if "choices" in rules and value not in rules["choices"]:
             refuse(name, value, " or ".join(map(repr, rules["choices"])))
         if rules["kind"] is int:
-            check_integer(name, value, rules["least"])
+            check_integer(name, value, rules["least"], rules.get("most"))
             object.__setattr__(self, name, int(value))
         elif rules["kind"] is float:
             check_number(name, value, 1e-6, 1)

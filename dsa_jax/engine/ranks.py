@@ -12,6 +12,12 @@ class Ranks:
     def __init__(self, limits: Limits, count: int = 1) -> None:
         self.limits, self.schedulers = limits, [Scheduler(limits) for _ in range(count)]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.checks = self.accepted = 0  # Of drafts, over all requests.
+
+    @property
+    def accepted_length(self) -> float:
+        """The mean number of tokens that a check of drafts has given; 0 before the first."""
+        return 1 + self.accepted / self.checks if self.checks else 0.0
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None

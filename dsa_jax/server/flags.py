@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, NoReturn
 
+from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.server.app import MAX_QUEUED_REQUESTS
 
@@ -82,6 +83,10 @@ FOREIGN = {
     "--load-balance-method": Foreign(str, "requests are placed by load and by cached prefix"),
     "--disaggregation-mode": Foreign(["null"], "one server does both prefill and decoding"),
     "--disaggregation-transfer-backend": Foreign(str, "one server does both prefill and decoding"),
+    "--speculative-attention-mode": Foreign(["prefill", "decode"], _KERNELS),
+    "--speculative-draft-attention-backend": Foreign(str, _KERNELS),
+    "--speculative-moe-runner-backend": Foreign(str, _KERNELS),
+    "--speculative-moe-a2a-backend": Foreign(str, _COLLECTIVES),
     "--tool-call-parser": Foreign(str, _PARSERS),
     "--reasoning-parser": Foreign(str, _PARSERS),
     "--enable-auto-tool-choice": Foreign(None, _PARSERS),
@@ -96,6 +101,8 @@ FOREIGN_VARIABLES = {
     "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "a sparse model attends by top-k at every length",
     "SGLANG_DSA_HIP_DISABLE_PRESHUFFLE": _KERNELS,
 }
+DRAFTERS = "eagle", "nextn", "mtp", "deepseek_mtp"  # All mean the checkpoint's MTP block.
+DRAFTS = 3  # When a drafter is named with no number, as in SGLang.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -115,6 +122,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options
     flags.model = flags.model or flags.positional_model
     _rename(vars(flags))
     _translate(flags)
+    _translate_drafts(flags)
     _read_environment(flags)
     for flag, (_, instead) in FOREIGN.items():
         if (value := getattr(flags, _dest(flag))) is not None:
@@ -128,7 +136,7 @@ def _parser() -> _Parser:
     parser = _Parser(prog="python -m dsa_jax.serve", description="Serve a model with OpenAI's API.", allow_abbrev=False)
     add = parser.add_argument
     add("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
-    add("--model", "--model-path", help="Hugging Face folder or hub id (default: a tiny V4 with random weights)")
+    add("--model", "--model-path", help="Hugging Face folder or hub id (default: the demo, a toy that recalls codes)")
     add("--served-model-name", metavar="NAME", help="the name in replies (default: --model)")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=30000, help="0 picks a free one (default: %(default)s)")
@@ -147,6 +155,13 @@ def _parser() -> _Parser:
     parser.set_defaults(warmup=True)
     add("--attn-dp-size", type=int, metavar="N", help="the same as --dp-size N --enable-dp-attention")
     add("--enable-expert-parallel", action="store_true", help="as in vLLM: deal the experts over tp times dp devices")
+    add("--speculative-algorithm", "--speculative-algo", metavar="X", help=f"EAGLE or NEXTN: {DRAFTS} MTP drafts")
+    add("--speculative-num-draft-tokens", type=int, metavar="N", help="--speculative-num-steps plus 1")
+    add("--speculative-eagle-topk", type=int, choices=[1], help="drafts form a chain, not a tree")
+    add("--speculative-draft-model-path", "--speculative-draft-model", metavar="MODEL", help="only the same as --model")
+    add("--speculative-config", "--speculative_config", type=_json, metavar="JSON", help="as in vLLM, for MTP")
+    add("--speculative-config.method", dest="speculative_algorithm", help=argparse.SUPPRESS)
+    add("--speculative-config.num_speculative_tokens", dest="speculative_num_steps", type=int, help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("accepted for SGLang's and vLLM's sake, with no effect").add_argument
     for flag, (takes, instead) in FOREIGN.items():
@@ -193,6 +208,29 @@ def _translate(flags: argparse.Namespace) -> None:
     if flags.chunked_prefill_size == -1:
         logger.info("--chunked-prefill-size -1 has no effect: prefill is always chunked, here at the default size")
         flags.chunked_prefill_size = None
+
+
+def _translate_drafts(flags: argparse.Namespace) -> None:
+    config, checked = flags.speculative_config, flags.speculative_num_draft_tokens
+    config = {} if config is None else config
+    if not isinstance(config, dict) or config.keys() - {"method", "model", "num_speculative_tokens"}:
+        refuse("--speculative-config", config, """'{"method": "mtp", "num_speculative_tokens": 3}'""")
+    drafters = {
+        "--speculative-algorithm": flags.speculative_algorithm,
+        "--speculative-config's method": config.get("method"),
+    }
+    for flag, name in drafters.items():
+        if name is not None and str(name).lower() not in DRAFTERS:
+            refuse(flag, name, "EAGLE, NEXTN or mtp, since drafts come from the checkpoint's MTP block")
+    for path in flags.speculative_draft_model_path, config.get("model"):
+        if path not in (None, flags.model):
+            refuse("--speculative-draft-model-path", path, "none, since drafts come from the checkpoint's MTP block")
+    counts = flags.speculative_num_steps, config.get("num_speculative_tokens"), None if checked is None else checked - 1
+    given = [count for count in counts if count is not None]
+    if any(count != given[0] for count in given):
+        raise ValueError(f"the flags ask for {given} drafts; use --speculative-num-steps {given[0]} alone")
+    if given or any(drafters.values()):
+        flags.speculative_num_steps = given[0] if given else DRAFTS
 
 
 def _read_environment(flags: argparse.Namespace) -> None:

@@ -20,6 +20,8 @@ def load(ranks: Ranks) -> dict[str, float]:
         "token_usage": used / (len(each) * ranks.limits.pages),
         "num_evictable_tokens": sum(len(one.cache.idle) for one in each) * ranks.limits.page_size,
         "num_preemptions": sum(one.preemptions for one in each),
+        "spec_verify_calls": ranks.checks,
+        "spec_accept_length": ranks.accepted_length,
     }
 
 
@@ -40,5 +42,7 @@ class Metrics:
             "token_usage": "Share of the cache pool in use",
             "num_evictable_tokens": "Tokens in pages that only the prefix cache holds",
             "num_preemptions": "Times that a sequence has given up its pages",
+            "spec_verify_calls": "Times that a sequence's drafts have been checked",
+            "spec_accept_length": "Mean tokens that a check has given, since the start",
         }.items():
             gauge(f"dsa:{name}", about).set_function(partial(lambda name: load(ranks)[name], name))

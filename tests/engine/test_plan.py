@@ -144,7 +144,7 @@ def test_auto_dtype_follows_the_config(raw, dtype):
         ({"node_rank": 1}, "from 0 to 0"),
         ({"dist_init_addr": None, "nnodes": 2, "dp_size": 2}, "address and a port"),
         ({"dist_init_addr": "127.0.0.1:65535"}, "below 65535"),
-        ({"speculative_num_steps": 3}, "steps=0"),
+        ({"speculative_num_steps": 9}, "0 to 8"),
     ],
     ids=str,
 )

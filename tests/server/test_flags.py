@@ -87,6 +87,38 @@ def test_the_old_switch_sets_the_new_option(said):
     assert "use --enable-dsa-prefill-context-parallel" in said("WARNING")[1]
 
 
+@pytest.mark.parametrize(
+    ("line", "steps"),
+    [
+        ("--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-eagle-topk 1", 2),
+        ("--speculative-num-steps 1 --speculative-num-draft-tokens 2 --speculative-draft-model-path DIR", 1),
+        ("--speculative-algo NEXTN", 3),
+        ("--speculative-algo NEXTN --speculative-num-steps 0", 0),
+        ("--speculative-num-draft-tokens 5", 4),
+        ('--speculative-config {"method":"deepseek_mtp","num_speculative_tokens":2}', 2),
+        ("--speculative-config.method mtp --speculative-config.num_speculative_tokens 1", 1),
+    ],
+)
+def test_spellings_of_drafts(line, steps):
+    assert parse_flags(["DIR", *line.split()])[1].speculative_num_steps == steps
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("--speculative-algorithm EAGLE3", "use EAGLE, NEXTN or mtp"),
+        ('--speculative-config {"method":"ngram"}', "use EAGLE, NEXTN or mtp"),
+        ("--speculative-config [3]", "num_speculative_tokens"),
+        ('--speculative-config {"num_speculative_tokens":"3"}', "an integer from 0 to 8"),
+        ("--speculative-draft-model-path OTHER", "MTP block"),
+        ("--speculative-num-steps 3 --speculative-num-draft-tokens 8", "use --speculative-num-steps 3 alone"),
+    ],
+)
+def test_other_kinds_of_drafts_are_refused(line, advice):
+    with pytest.raises(ValueError, match=advice):
+        parse_flags(["DIR", *line.split()])
+
+
 def test_variables(said, monkeypatch):
     for name, value in {"NSA_FUSE_TOPK": "0", "DSA_FUSE_TOPK": "1", "RADIX_FORCE_MISS": "true"}.items():
         monkeypatch.setenv(f"SGLANG_{name}", value)
