@@ -23,7 +23,7 @@ from dsa_jax.engine.sampling_params import SamplingParams
 
 
 class LLM:
-    """`model` is a Hugging Face folder or hub id; None is a tiny demo with random weights.
+    """`model` is a Hugging Face folder or hub id; None is the demo, a toy that recalls codes from its prompt.
 
     Calls from several threads are batched together. Dropping the object frees its device memory.
 

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-import dsa_jax
 from dsa_jax import LLM, SamplingParams, research
+from dsa_jax.engine.blueprint import DEMO_FOLDER
 from dsa_jax.research.recall import Question
 from dsa_jax.text.tokenizer import Tokenizer
 
-DEMO = Path(dsa_jax.__file__).parent / "demo"
 FULL = 4096
 SELECTORS = {name: getattr(research, name) for name in ("indexer", "dense", "oracle", "window", "random")}
 ENGINES: dict[str, dict[str, Any]] = {
@@ -44,7 +43,7 @@ def recall(llm: LLM, questions: Sequence[Question]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, default=DEMO)
+    parser.add_argument("--model", type=Path, default=DEMO_FOLDER)
     parser.add_argument("--prompts", type=int, default=100, help="of each length")
     parser.add_argument("--engines", nargs="*", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--selectors", nargs="*", choices=SELECTORS, default=["indexer", "random"])

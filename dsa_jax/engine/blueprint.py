@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,14 +18,17 @@ from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import tpu_generation
 
-DEMO = "tiny-v4"
+DEMO = "tiny-v4"  # What a server with no model calls it.
+DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 
 
 class Blueprint:
-    """With `load_format="dummy"` it reads the config alone."""
+    """With `load_format="dummy"` it reads the config alone, and with no model either, it takes a tiny preset."""
 
     def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
-        self._source = None if options.load_format == "dummy" else model
+        dummy = options.load_format == "dummy"
+        model = DEMO_FOLDER if model is None and not dummy else model
+        self._source = None if dummy else model
         self._options, overrides = options, dict(options.hf_overrides or {})
         self.folder = None if model is None else locate(model, weights=False)
         if self.folder is None:

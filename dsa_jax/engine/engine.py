@@ -46,6 +46,8 @@ class Engine:
         self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
         if self._folder is None:
             logger.warning("No model was given: this is a tiny V4 with random weights and a byte tokenizer")
+        elif model is None:
+            logger.warning("No model was given: this is the demo, a toy that only recalls codes from its prompt")
         self.tokenizer = Tokenizer.read(self._folder) if self._folder else Tokenizer.of_bytes()
         self.eos = set(self.config.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos is not None:

@@ -41,12 +41,14 @@ class Lab:
             raise ValueError("Lab needs a model that is on one host; load fewer layers with num_hidden_layers")
         self._llm, self._engine = llm, llm._engine
         device = self._engine.driver.runner.device
-        self.model: Model = device.catalogue.weights.rebuild(device.arrays["weights"])
+        weights, alone = device.arrays["weights"], device.catalogue.mesh.size == 1
+        # Without their mesh of one, they mix with a user's arrays and cause no second compilation.
+        self.model: Model = device.catalogue.weights.rebuild([x.addressable_data(0) if alone else x for x in weights])
         # On a mesh XLA divides the work itself: it sees whole matrices, and cannot divide a Pallas kernel.
         for _, module in nnx.iter_modules(self.model):
             if isinstance(module, Matrix):
                 module.straddle = None
-        self._backend = self._engine.options.kernel_backend if device.catalogue.mesh.size == 1 else "xla"
+        self._backend = self._engine.options.kernel_backend if alone else "xla"
         self._program = jax.jit(partial(passes.run), static_argnums=(0, 1))
         config = self._engine.config
         self._indexer, self._ratio = getattr(config, "indexer", None), 4 if isinstance(config, V4Config) else 1

@@ -17,12 +17,13 @@ from dsa_jax.text.chat import Tools
 from dsa_jax.text.constraints import GrammarConstraint
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
-ONE_LAYER = {"num_hidden_layers": 1}
+ONE_LAYER = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}}
 
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(dtype="float32", max_total_tokens=1024, max_running_requests=3, chunked_prefill_size=101, warmup=True)
+    sizes = {"max_total_tokens": 1024, "max_running_requests": 3, "chunked_prefill_size": 101}
+    return LLM(load_format="dummy", dtype="float32", warmup=True, **sizes)
 
 
 def prompt(length, seed=0):
@@ -266,7 +267,7 @@ def test_a_lazy_start_logs_its_back_ends_and_a_dropped_llm_leaves_nothing(caplog
     gc.collect()
     threads, arrays = drivers(), {id(array): array for array in jax.live_arrays()}
     with caplog.at_level(logging.INFO, "dsa_jax"):
-        llm = LLM(hf_overrides=ONE_LAYER, warmup=False, kernel_backend="xla", kv_cache_dtype="fp8_e4m3")
+        llm = LLM(**ONE_LAYER, warmup=False, kernel_backend="xla", kv_cache_dtype="fp8_e4m3")
     assert "random weights" in caplog.text and "sparse_attention uses the xla back end: asked for" in caplog.text
     assert not llm._engine.driver.runner.catalogue.compiler._compiled
     assert len(llm.generate([1], GREEDY)[0].token_ids) == 24
@@ -295,7 +296,7 @@ def test_a_grammar_that_cannot_be_followed_fails_its_request_alone(llm, monkeypa
 
 
 def test_a_dead_driver_fails_open_and_later_calls(monkeypatch):
-    llm = LLM(hf_overrides=ONE_LAYER, warmup=False)
+    llm = LLM(**ONE_LAYER, warmup=False)
     monkeypatch.setattr(llm._engine.driver.runner, "launch", lambda pieces: 1 / 0)
     for call in llm.generate, llm.logits:
         with pytest.raises(RuntimeError, match="engine has stopped: ZeroDivisionError"):

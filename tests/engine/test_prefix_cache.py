@@ -48,6 +48,9 @@ def test_arrivals_hits_evictions_preemptions_and_aborts_give_a_cold_runs_answers
 
 
 def test_a_snapshot_leaves_out_the_c128_compressor():
-    names = [cache.name.replace(".attention", "") for cache in kept(Blueprint(None, Options()).build().caches())]
+    names = [
+        cache.name.replace(".attention", "")
+        for cache in kept(Blueprint(None, Options(load_format="dummy")).build().caches())
+    ]
     pending = ["layers.1.compressor.pending", "layers.1.indexer.compressor.pending"]
     assert sorted(names) == sorted([*pending, *(f"layers.{layer}.window" for layer in range(3))])

@@ -1,6 +1,7 @@
 """Several DP ranks behind one `LLM`, and the programs of a mesh apart from its arrays."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -65,7 +66,7 @@ def test_a_step_compiles_from_a_config_alone_and_takes_the_planned_bytes():
     gc.collect()
     before = {id(array): array for array in jax.live_arrays()}
     options = Options(tp_size=4, dp_size=2, ep_size=4, enable_dp_attention=True, enable_dp_lm_head=True, **SMALL)
-    model = Blueprint(None, options).build()
+    model = Blueprint(None, replace(options, load_format="dummy")).build()
     limits = memory.plan(model, options, on_cpu=False, free=2**33)
     assert (limits.slots, limits.chunk, limits.pages) == (1, 48, 2)
     catalogue = Catalogue(model, make_mesh(options.parallel), limits, options)

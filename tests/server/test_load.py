@@ -20,7 +20,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(dtype="float32", max_total_tokens=1024, max_running_requests=3, chunked_prefill_size=101, warmup=True)
+    sizes = {"max_total_tokens": 1024, "max_running_requests": 3, "chunked_prefill_size": 101}
+    return LLM(load_format="dummy", dtype="float32", warmup=True, **sizes)
 
 
 @pytest.fixture(scope="module")

@@ -87,7 +87,7 @@ def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
                 assert process.communicate(timeout=60)[1] == ""
             finally:
                 process.kill()
-        assert "random weights" in log and "sparse_attention uses the xla back end" in log
+        assert "this is the demo" in log and "sparse_attention uses the xla back end" in log
         return log.count("PERSISTENT COMPILATION CACHE MISS"), reply["choices"]
 
     misses, choices = start()
