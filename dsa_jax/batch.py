@@ -24,4 +24,5 @@ class Batch:
     lengths: Int[Array, "*rank requests"]  # Tokens cached after it.
     slots: Int[Array, "*rank requests"]
     page_table: Int[Array, "*rank requests pages"]
-    decode: bool = field(default=False, metadata={"static": True})  # No request has more than one new token.
+    decode: bool = field(default=False, metadata={"static": True})  # No request has more than `width` new tokens.
+    width: int = field(default=1, metadata={"static": True})  # One and its drafts. Rings must have room for those.

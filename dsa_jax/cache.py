@@ -32,10 +32,11 @@ class Ring:
     lookback: int
     format: Format
     spans_pages: bool = True  # If not, it holds nothing of use at a page boundary, and snapshots leave it out.
+    spare: int = 0  # Rows more, so that drafts overwrite none that a rejection would need.
 
     @property
     def size(self) -> int:
-        return self.lookback
+        return self.lookback + self.spare
 
 
 @dataclass(frozen=True)

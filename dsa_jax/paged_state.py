@@ -40,12 +40,13 @@ class PagedState:
         self.caches[cache] = rows.put(kind.format, self.caches[cache], row)
 
     def group(self, cache: Cache[Ring], rows: Rows, ratio: int) -> Groups:
-        count = len(self.tokens)
+        batch, count = self.batch, len(self.tokens)
         ends = self.real & (self.positions % ratio == ratio - 1)
-        if self.batch.decode:
+        if batch.decode and batch.width == 1:
             tokens = jnp.where(ends, jnp.arange(count), -1)
         else:
-            (tokens,) = jnp.nonzero(ends, size=min(count, count // ratio + len(self.batch.slots)), fill_value=-1)
+            most = len(batch.slots) * -(-batch.width // ratio) if batch.decode else count // ratio + len(batch.slots)
+            (tokens,) = jnp.nonzero(ends, size=min(count, most), fill_value=-1)
         (source,), indices = self._recent(cache, rows)
         return Groups(source, indices[tokens], tokens, self.positions[tokens])
 
@@ -101,7 +102,8 @@ class PagedState:
         return self._memo[key]
 
     def _pages(self, kind: Paged) -> Pages:
-        return Pages(self.batch.page_table, self.batch.requests, kind.rows_per_page, self.batch.decode)
+        batch = self.batch  # A token and its drafts share their keys, as a chunk does.
+        return Pages(batch.page_table, batch.requests, kind.rows_per_page, batch.decode and batch.width == 1)
 
     def _visible(self, kind: Paged) -> Int[Array, " tokens"]:
         return (self.batch.positions + 1) // kind.ratio

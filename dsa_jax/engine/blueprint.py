@@ -13,6 +13,7 @@ from checkpoints_convert.source import locate
 from dsa_jax import checkpoint, models
 from dsa_jax.config_parser import parse_config
 from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.drafting import widen_rings
 from dsa_jax.engine.options import Options
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
@@ -42,10 +43,13 @@ class Blueprint:
         options, source, listing = self._options, self._source, None
         # Dummy weights follow the config's quantisation only in dtype="auto".
         quantisation = declared(self.raw) if source is not None or options.dtype == "auto" else None
+        draft = options.speculative_num_steps > 0
         if source is not None:
-            listing = checkpoint.survey(locate(source, layers=self.config.num_layers), self.config)
+            folder = locate(source, layers=self.config.num_layers, mtp=self.config.stored_layers if draft else None)
+            listing = checkpoint.survey(folder, self.config, draft)
         precision = choose_precision(options, self.raw, listing.quantised if listing else bool(quantisation))
-        model = models.build(self.config, precision, options.parallel)
+        model = models.build(self.config, precision, options.parallel, draft)
+        widen_rings(model, options.speculative_num_steps)
         self._found = checkpoint.match(model, listing, quantisation) if listing else None
         if quantisation and not listing:
             checkpoint.quantise_as_published(model, quantisation)

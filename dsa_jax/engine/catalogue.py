@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
 
 from dsa_jax import cache
-from dsa_jax.engine import programs, snapshots
+from dsa_jax.engine import drafting, programs, snapshots
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
-from dsa_jax.engine.packing import SamplerInput, TrunkInput
+from dsa_jax.engine.packing import SamplerInput, TrunkInput, VerifierInput
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.models.base import Model
 from dsa_jax.sharding import sharding, size
@@ -28,11 +28,17 @@ class TileOf:
     layout: TrunkInput
 
 
-type Key = TrunkInput | SamplerInput | TileOf | str
+@dataclass(frozen=True)
+class DraftAfter:
+    layout: TrunkInput
+
+
+type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | str
 
 SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
 SAVE, RESTORE = "save", "restore"
 COPIES = 4  # Of rings, in one launch of those two.
+DRAFT = "draft "  # Before those two, "caches" or "snapshots", it names the MTP block's.
 
 
 def decode_buckets(limits: Limits) -> list[int]:
@@ -74,28 +80,35 @@ class Catalogue:
         self.mesh, self.limits, self.options, self.vocab = mesh, limits, options, model.config.vocab_size
         self.ranks, self.by_rank = size(mesh, "rank"), sharding(mesh, ["rank"])
         self.weights, self.head = flatten(model, mesh)
-        self.tile_rows = min(programs.LOGITS_TILE, limits.step_tokens)
-        self.decodes = [TrunkInput(tokens, True, limits) for tokens in decode_buckets(limits)]
+        self.tile_rows, depth = min(programs.LOGITS_TILE, limits.step_tokens), limits.depth
+        sampler = partial(VerifierInput, depth=depth) if depth else SamplerInput
+        self.decodes = [TrunkInput(rows * (1 + depth), True, limits) for rows in decode_buckets(limits)]
         self.prefills = [TrunkInput(tokens, False, limits) for tokens in prefill_buckets(limits)]
-        self.samplers = [SamplerInput(rows) for rows in decode_buckets(limits)]
-        self.steered = [SamplerInput(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
+        self.samplers: list[SamplerInput] = [sampler(rows) for rows in decode_buckets(limits)]
+        self.steered: list[SamplerInput] = [sampler(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
+        self.greedy = [VerifierInput(rows, depth=depth, greedy=True) for rows in decode_buckets(limits) if depth]
         trunks = [*self.decodes, *self.prefills]
         self.serving: list[Key] = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
         self.serving += [SAVE, RESTORE] if limits.snapshots else []
+        if depth:
+            self.serving += [*self.greedy, *map(DraftAfter, trunks)]
+            self.serving += [DRAFT + SAVE, DRAFT + RESTORE] if limits.snapshots else []
         self.keys: list[Key] = [*self.serving, TILE_LOGITS, *(replace(trunk, selections=True) for trunk in trunks)]
 
-        slots, declared = limits.slots + 1, model.caches()
-        caches, cache_tree = self._arrays(declared, limits.pages + 1, slots)
-        saved, saved_tree = self._arrays(snapshots.kept(declared) if limits.snapshots else [], 0, limits.snapshots + 1)
-        self.trees = [cache_tree, saved_tree]
+        slots = limits.slots + 1
         # What lasts from step to step, by name. All of it starts as zeros.
         self.state: dict[str, Any] = {
-            "caches": caches,
-            "snapshots": saved,
             "nothing": [],
-            "newest": self._abstract((slots,)),
+            "newest": self._abstract((slots, depth + 2) if depth else (slots,)),
+            "drawn": self._abstract((slots, 2)) if depth else [],
             "seen": self._abstract((slots, self.vocab)),
         }
+        self.trees: dict[str, list] = {}
+        for part, declared in zip(("", DRAFT), drafting.split_caches(model), strict=True):
+            kept = snapshots.kept(declared) if limits.snapshots else []
+            self.state[part + "caches"], cache_tree = self._arrays(declared, limits.pages + 1, slots)
+            self.state[part + "snapshots"], saved_tree = self._arrays(kept, 0, limits.snapshots + 1)
+            self.trees[part] = [cache_tree, saved_tree]
         # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
         self.compiler = Compiler({"xla_gpu_shard_autotuning": False} if options.nnodes > 1 else None)
 
@@ -110,7 +123,7 @@ class Catalogue:
 
     def _trace(self, key: Key) -> Traced:
         def trace(function: Callable, weights: programs.Weights, *arrays: Any, donate: Sequence[int] = ()) -> Traced:
-            read = isinstance(key, TrunkInput | SamplerInput) or key in (TILE_LOGITS, TILE_SCORES)
+            read = isinstance(key, TrunkInput | SamplerInput | DraftAfter) or key in (TILE_LOGITS, TILE_SCORES)
             program = programs.per_rank(function, self.mesh, weights, donate, share=read and self.options.nnodes > 1)
             return program.trace(weights.shapes, *arrays)
 
@@ -119,21 +132,31 @@ class Catalogue:
             return self._abstract(result.shape[1:], result.dtype)
 
         scalar = self._abstract(())
-        caches, saved, newest, seen = (self.state[name] for name in ("caches", "snapshots", "newest", "seen"))
+        part = DRAFT if isinstance(key, DraftAfter) or key in (DRAFT + SAVE, DRAFT + RESTORE) else ""
+        caches, saved, trees = self.state[part + "caches"], self.state[part + "snapshots"], self.trees[part]
+        newest, drawn, seen = (self.state[name] for name in ("newest", "drawn", "seen"))
+        arrays: tuple
         match key:
             case TrunkInput():
-                trunk = partial(programs.trunk, layout=key, trees=self.trees, options=self.options)
+                trunk = partial(programs.trunk, layout=key, trees=trees, options=self.options)
                 arrays = caches, saved if key.marks else [], newest, self._abstract((key.size,))
                 return trace(trunk, self.weights, *arrays, donate=[0, 1])
+            case DraftAfter(layout):
+                draft = partial(drafting.draft, layout=layout, trees=trees, options=self.options)
+                arrays = caches, saved if layout.marks else [], newest, drawn, result_of(layout, 3)
+                return trace(draft, self.head, *arrays, self._abstract((layout.size,)), donate=[0, 1, 2])
+            case VerifierInput():
+                arrays = drawn, seen, newest, result_of(self.decodes[0], 2), self._abstract((key.size,))
+                return trace(partial(drafting.verify, layout=key), self.head, *arrays, donate=[0, 1])
             case SamplerInput():
                 arrays = newest, seen, result_of(self.decodes[0], 2), self._abstract((key.size,))
                 return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=[0, 1])
             case TileOf():
                 take = partial(programs.take_tile, rows=self.tile_rows)
                 return trace(take, self.head, result_of(key.layout, 3), scalar)
-        if key in (SAVE, RESTORE):
-            way = 1 if key == SAVE else -1
-            copy = partial(programs.copy_rings, trees=self.trees[::way])
+        if key in (part + SAVE, part + RESTORE):
+            way = 1 if key == part + SAVE else -1
+            copy = partial(programs.copy_rings, trees=trees[::way])
             return trace(copy, self.head, *[caches, saved][::way], self._abstract((COPIES, 2)), donate=[1])
         if key == SET_SEEN:
             return trace(programs.set_seen, self.head, seen, scalar, self._abstract((self.vocab,)), donate=[0])

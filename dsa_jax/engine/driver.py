@@ -100,7 +100,9 @@ class Driver:
         for request, result in self.runner.read(step):
             if request in self._open:  # Or it ended after this step was launched.
                 if isinstance(result, Sample):
-                    request.append(result.token)
+                    request.append(result.token, extra=result.place > 1)
+                    self.ranks.checks += result.place == 1
+                    self.ranks.accepted += result.place > 1
                 if self._open[request].receive(result):
                     self._remove([request])
 

@@ -128,7 +128,9 @@ class Engine:
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
             seed, constrain = secrets.randbits(64) if p.seed is None else int(p.seed), constraints[id(p)]
             keys, cacheable = [first_key(p.cache_salt)], self._cacheable(ids, limit, tools)
-            extend_keys(keys, ids[:cacheable], self.limits.page_size)  # Here, so that the driver's thread does not.
+            extend_keys(
+                keys, ids[:cacheable], self.limits.page_size, self.limits.depth > 0
+            )  # Not on the driver's thread.
             for copy in range(copies):
                 request = Request(ids.copy(), limit, p, (seed + copy) % 2**64, score_prompt=score_prompts)
                 request.cacheable, request.keys = cacheable, keys.copy()
@@ -161,12 +163,12 @@ class Engine:
         """Compiles the grammar, if there is one. The result makes a prompt's constraint."""
         if not is_constrained(p, tools):
             return None
-        from dsa_jax.text.constraints import GrammarConstraint
+        from dsa_jax.engine.lookahead import LookaheadConstraint
         from dsa_jax.text.grammars import write_grammar
 
         vocabulary, tokenizer = self.vocabulary, self.need_tokenizer("a constraint")
         matcher = vocabulary.compile(write_grammar(p.json_schema, p.regex, p.structural_tag, tools))
-        return lambda ids: GrammarConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
+        return lambda ids: LookaheadConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
 
     def ids(
         self, prompt: Any, name: str = "the prompt", generating: bool = True, add_special_tokens: bool = True

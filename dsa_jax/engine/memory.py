@@ -55,9 +55,9 @@ def activation_bytes(model: Model) -> int:
     return (max(attention, mlp) + streams * config.hidden_size) * (2 * jnp.dtype(model.precision.dtype).itemsize + 8)
 
 
-def scratch_bytes(model: Model, tokens: int, slots: int) -> int:
+def scratch_bytes(model: Model, tokens: int, slots: int, depth: int = 0) -> int:
     """What a step needs on top of weights and caches."""
-    logits = 4 * model.config.vocab_size * (6 * slots + LOGITS_TILE)
+    logits = 4 * model.config.vocab_size * (6 * slots * (1 + depth) + LOGITS_TILE)
     joined_ring = (slots + 1) * max((cache.slot_bytes([c]) for c in model.caches()), default=0)
     tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
     quantised = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.quantised)
@@ -89,6 +89,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     wanted = tokens if options.disable_radix_cache else options.max_total_tokens or POOL_CONTEXTS * running
     slots = min(slots, _pages(tokens))  # Each running request holds a page.
     chunk = min(options.per_rank(options.chunked_prefill_size) or (512 if on_cpu else 8192), tokens)
+    depth = options.speculative_num_steps
+    step = max(chunk, slots * (1 + depth))
 
     weights, page = weight_bytes(model, options.parallel), max(cache.page_bytes(declared), 1)
     if weights > free:
@@ -101,8 +103,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     page += -(-snapshot // PAGES_PER_SNAPSHOT)  # From here on, with its share of one.
     per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size) + (spare_snapshots + 1) * snapshot
     # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
-    scratch = max(chunk, slots) * activation_bytes(model) if on_cpu else scratch_bytes(model, max(chunk, slots), slots)
-    scratch += models.exchange_bytes(config, model.precision, options.parallel, max(chunk, slots))
+    scratch = step * activation_bytes(model) if on_cpu else scratch_bytes(model, step, slots, depth)
+    scratch += models.exchange_bytes(config, model.precision, options.parallel, step)
     room = (free - weights - per_request - scratch) // page - 1
     summary = f"weights {_size(weights)}, state of {slots} requests {_size(per_request)}, scratch {_size(scratch)}"
     if room < 1:
@@ -137,7 +139,7 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     pool = f"pool of {tokens} tokens {_size(pages * page)}"
     pool += f"; state and pool include {saved} snapshots {_size(saved * snapshot)}" if saved else ""
     logger.info("Memory on each device: %s, %s; context length %d", summary, pool, context)
-    return Limits(page_size=PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context, snapshots=saved)
+    return Limits(PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context, snapshots=saved, depth=depth)
 
 
 def _pages(tokens: float) -> int:

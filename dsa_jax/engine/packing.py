@@ -44,16 +44,20 @@ class TrunkInput(Layout):
     selections: bool = False  # Whether the program returns them.
 
     @property
+    def requests(self) -> int:
+        return min(self.tokens // (1 + self.limits.depth) if self.decode else self.tokens, self.limits.slots)
+
+    @property
     def marks(self) -> int:
         """Room for a snapshot at every boundary inside a piece. Only one piece can begin in the middle of a page."""
         return 0 if self.decode or not self.limits.snapshots else self.tokens // self.limits.page_size + 1
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        requests = min(self.tokens, self.limits.slots)
+        requests, drafting = self.requests, ["drafts", "lasts", "following", "ceilings"] if self.limits.depth else []
         return {
             **dict.fromkeys(["tokens", "positions", "requests"], (self.tokens,)),
-            **dict.fromkeys(["starts", "lengths", "slots", "picks"], (requests,)),
+            **dict.fromkeys(["starts", "lengths", "slots", "picks", *drafting], (requests,)),
             "marks": (self.marks, 2),
             "page_table": (requests, self.limits.pages_for(self.limits.context)),
         }
@@ -63,14 +67,15 @@ class TrunkInput(Layout):
         fields = self.split(packed)
         tokens: list[int] = []
         marks = 0
-        for row, (request, start, end, _, _, saves) in enumerate(pieces):
+        for row, (request, start, end, _, _, saves, drafts, _) in enumerate(pieces):
             for pages, snapshot in saves.items() if saves else ():
                 if (boundary := pages * self.limits.page_size) < end:
                     fields["marks"][marks] = len(tokens) + boundary - start - 1, snapshot
                     marks += 1
-            tokens += request.tokens[start:end] or [ON_DEVICE]
+            tokens += [ON_DEVICE] * (1 + drafts) if drafts else request.tokens[start:end] or [ON_DEVICE]
             fields["page_table"][row, : len(request.pages)] = request.pages
-        starts, ends, samples = np.array([piece[1:4] for piece in pieces], np.int32).reshape(-1, 3).T
+        spans = [(piece.start, piece.end + piece.drafts, piece.samples, piece.drafts) for piece in pieces]
+        starts, ends, samples, checked = np.array(spans, np.int32).reshape(-1, 4).T
         requests, after = np.repeat(np.arange(len(pieces)), ends - starts), np.cumsum(ends - starts)
         fields["positions"][:] = -1
         given: dict[str, Any] = {
@@ -80,8 +85,17 @@ class TrunkInput(Layout):
             "starts": starts,
             "lengths": ends,
             "slots": [piece.request.slot for piece in pieces],
-            "picks": after[samples > 0] - 1,
+            "picks": (after - checked)[samples > 0] - 1,
         }
+        if self.limits.depth:
+            given |= {
+                "drafts": checked,
+                "lasts": after - checked - 1,  # Each piece's last token that is no draft.
+                "following": [
+                    ON_DEVICE if p.samples else (p.request.tokens[p.end : p.end + 1] or [0])[0] for p in pieces
+                ],
+                "ceilings": [piece.request.limit - 1 for piece in pieces],  # The first position that never runs.
+            }
         for name, values in given.items():
             fields[name][: len(values)] = values
         return packed
@@ -124,7 +138,29 @@ class SamplerInput(Layout):
                     fields["bias_ids"][row, : len(biases)] = list(biases)
                     fields["biases"].view(np.float32)[row, : len(biases)] = list(biases.values())
                 if request.constraint and request.slot:  # Or it ended while this step waited.
-                    fields["masks"][row] = np.frombuffer(request.constraint.mask(), "<i4", self.mask_words)
+                    masks = fields["masks"][row].reshape(-1, self.mask_words)
+                    for place, mask in enumerate(request.constraint.masks(request.drafts[: pieces[row].drafts])):
+                        masks[place] = np.frombuffer(mask, "<i4", self.mask_words)
+        return packed
+
+
+@dataclass(frozen=True)
+class VerifierInput(SamplerInput):
+    """A row stands for a request's token and its drafts."""
+
+    depth: int = 0
+    greedy: bool = False  # With no top log-probabilities either, it has no branch or loop for the host to wait on.
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        masks = {"masks": (self.rows, 1 + self.depth, self.mask_words)} if self.mask_words else {}
+        return super().shapes | masks | dict.fromkeys(["drafts", "prompts", "most"], (self.rows,))
+
+    def pack(self, pieces: Sequence[Piece], vocab: int) -> np.ndarray:
+        fields, count = self.split(packed := super().pack(pieces, vocab)), len(pieces)
+        fields["drafts"][:count] = [piece.drafts for piece in pieces]
+        fields["prompts"][:count] = [piece.request.prompt_length for piece in pieces]
+        fields["most"][:count] = [piece.request.limit - piece.request.prompt_length for piece in pieces]
         return packed
 
 
@@ -132,6 +168,7 @@ class Sample(NamedTuple):
     token: int
     logprob: float
     top_logprobs: dict[int, float]  # Best first.
+    place: int = 0  # If its step checked drafts, its place among the tokens that the step gave, from 1.
 
 
 def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample]:
@@ -143,6 +180,17 @@ def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample
         top = {ids[i]: logprobs[i] for i in range(1, 1 + top_count(request)) if ids[i] >= 0}
         samples.append(Sample(ids[0], logprobs[0], top))
     return samples
+
+
+def read_verified(packed: np.ndarray, pieces: Sequence[Piece]) -> list[tuple[Request, Sample]]:
+    """`packed` has one more axis than above, after the rows. A token of -1 was not kept."""
+    rows, places = np.nonzero(packed[: len(pieces), :, 0, 0] >= 0)
+    owners = [pieces[row] for row in rows.tolist()]
+    samples = read_samples(packed[rows, places], [piece.request for piece in owners])
+    return [
+        (piece.request, Sample(*sample[:3], place + (piece.drafts > 0)))
+        for piece, sample, place in zip(owners, samples, places.tolist(), strict=True)
+    ]
 
 
 def count_seen(request: Request, vocab: int) -> np.ndarray:

@@ -16,11 +16,14 @@ def first_key(salt: str | None) -> bytes:
     return hashlib.blake2s((salt or "").encode(errors="surrogatepass")).digest()
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int) -> None:
-    """`keys[n]` stands for the first n pages. Adds one for each further whole page of `tokens`."""
-    new = tokens[(len(keys) - 1) * page_size : len(tokens) - len(tokens) % page_size]
-    for page in np.array(new, np.int32).reshape(-1, page_size):
-        keys.append(hashlib.sha256(keys[-1] + page.tobytes()).digest())
+def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, drafts: bool = False) -> None:
+    """`keys[n]` stands for the first n pages. Adds one for each further whole page of `tokens`.
+
+    A row of the MTP block depends on the next token, so with `drafts` a key also covers the token after its page.
+    """
+    new, covered = np.array(tokens[(len(keys) - 1) * page_size :], np.int32), page_size + drafts
+    for start in range(0, len(new) - covered + 1, page_size):
+        keys.append(hashlib.sha256(keys[-1] + new[start : start + covered].tobytes()).digest())
 
 
 class Hit(NamedTuple):

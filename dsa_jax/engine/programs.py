@@ -53,6 +53,22 @@ def per_rank(function: Callable, mesh: Mesh, weights: Weights, donate: Sequence[
     return jax.jit(program, donate_argnums=[1 + i for i in donate])
 
 
+def unpack(layout: TrunkInput, packed: Array, newest: Array) -> tuple[Batch, dict[str, Array]]:
+    """A step's batch, completed with what only the device knows, and the other fields."""
+    fields, depth = layout.split(packed), layout.limits.depth
+    names = "tokens", "positions", "requests", "starts", "lengths", "slots", "page_table"
+    tokens, positions, requests, starts, lengths, slots, table = map(fields.pop, names)
+    if not depth:
+        tokens = jnp.where(tokens == ON_DEVICE, newest[slots[requests]], tokens)
+    else:
+        places = jnp.clip(positions - starts[requests], 0, depth)
+        tokens = jnp.where(tokens == ON_DEVICE, newest[slots[requests], places], tokens)
+        ahead = jnp.where(fields["drafts"] > 0, newest[slots, -1] - starts, 0)
+        moved, starts, lengths = positions + ahead[requests], starts + ahead, lengths + ahead
+        positions = jnp.where((positions >= 0) & (moved < fields["ceilings"][requests]), moved, -1)
+    return Batch(tokens, positions, requests, starts, lengths, slots, table, layout.decode, 1 + depth), fields
+
+
 def trunk(
     model: Model,
     live: list[Array],
@@ -65,16 +81,15 @@ def trunk(
     options: Options,
 ) -> tuple[list[Array], list[Array], Array, Array, dict[int, Array]]:
     """Returns the arrays of caches and snapshots, the hidden state of picked tokens and of all, and any selections."""
-    fields = layout.split(packed)
-    picks, marks, tokens = fields.pop("picks"), fields.pop("marks"), fields["tokens"]
-    fields["tokens"] = jnp.where(tokens == ON_DEVICE, newest[fields["slots"][fields["requests"]]], tokens)
+    (batch, fields), how = unpack(layout, packed, newest), (options.kernel_backend, options.indexer_path)
     caches = jax.tree.unflatten(trees[0], live)
     snapshots = jax.tree.unflatten(trees[1], saved) if layout.marks else Caches({}, ())
-    batch, how = Batch(**fields, decode=layout.decode), (options.kernel_backend, options.indexer_path)
-    state = SnapshottingState(batch, caches, *how, snapshots=snapshots, marks=marks)
-    hidden = model(state)
+    state = SnapshottingState(batch, caches, *how, snapshots=snapshots, marks=fields["marks"])
+    hidden, picks = model(state), fields["picks"]
+    if batch.width > 1:
+        picks = jnp.minimum(picks[:, None] + jnp.arange(batch.width), layout.tokens - 1).ravel()
     # One shape for every bucket, so that one set of samplers serves them all.
-    picked = pad_to(hidden[picks], layout.limits.slots, 0)
+    picked = pad_to(hidden[picks], layout.limits.slots * batch.width, 0)
     selections = state.selections if layout.selections else {}
     return jax.tree.leaves(caches), jax.tree.leaves(snapshots), picked, hidden, selections
 
@@ -97,11 +112,12 @@ def sampler(
     if layout.mask_words:
         penalised = sampling.steer(penalised, fields["bias_ids"], fields["biases"].view(jnp.float32), fields["masks"])
     tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
-    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), _report(logits, tokens, fields["top"])
+    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), report(logits, tokens, fields["top"])
 
 
-def _report(logits: Array, tokens: Array, top: Array) -> Array:
-    ids = jnp.concatenate([tokens[:, None], sampling.likeliest(logits, top, MAX_TOP_LOGPROBS)], axis=1)
+def report(logits: Array, tokens: Array, top: Array | None) -> Array:
+    likeliest = [] if top is None else [sampling.likeliest(logits, top, MAX_TOP_LOGPROBS)]
+    ids = jnp.concatenate([tokens[:, None], *likeliest], axis=1)
     logprobs = jnp.take_along_axis(logits, ids, axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
     return jnp.stack([ids, logprobs.view(jnp.int32)], axis=1)
 
@@ -121,4 +137,4 @@ def tile_logits(model: Model, tile: Array) -> tuple[Array]:
 
 def tile_scores(model: Model, tile: Array, targets: Array, top: Array) -> tuple[Array]:
     """What the sampler would report had it drawn `targets`."""
-    return (_report(model.logits(tile), targets, top),)
+    return (report(model.logits(tile), targets, top),)

@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -13,8 +14,8 @@ type Probe = Literal["logits", "selections"]
 class Constraint(Protocol):
     """Follows a request's tokens through a grammar."""
 
-    def mask(self) -> bytes:
-        """A bit for each token that may come next."""
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """A bit for each token that may come next, and the same after each draft as far as the grammar allows."""
 
     def advance(self, token: int) -> bool:
         """Returns whether nothing may follow. Raises `ValueError` if the grammar cannot be followed."""
@@ -34,8 +35,10 @@ class Request:
     keys: list[bytes] = field(default_factory=list)  # If any, those of its first 0, 1, 2 and more pages.
 
     prompt_length: int = field(init=False)
-    unread: int = 0  # Tokens that launched steps will sample.
-    computed: int = 0  # Tokens that launched steps will have cached.
+    unread: int = 0  # Launched steps that will sample: one token each, and any drafts that they accept.
+    computed: int = 0  # Tokens that launched steps will have cached, if those that are unread accept no draft.
+    drafted: bool = False  # Whether its slot holds drafts. Then only the device knows its exact position.
+    drafts: Sequence[int] = ()  # Those after its last token. Read only if it has a constraint.
     scored: int = 0  # Prompt tokens that launched steps will score. A pre-emption keeps it.
     cached_tokens: int | None = None  # Prompt tokens that it found cached when it first ran.
     hit: Hit | None = None  # What it starts from, until its first piece is scheduled.
@@ -57,9 +60,11 @@ class Request:
         """Tokens still to run. The very last token is sampled but never run."""
         return self.length - self.computed if self.length < self.limit else 0
 
-    def append(self, token: int) -> None:
+    def append(self, token: int, extra: bool = False) -> None:
+        """An `extra` token is not the first of its step: it follows an accepted draft."""
         self.tokens.append(token)
-        self.unread -= 1
+        self.unread -= not extra
+        self.computed += extra and self.drafted
 
 
 class Piece(NamedTuple):
@@ -71,3 +76,9 @@ class Piece(NamedTuple):
     samples: bool
     hit: Hit | None = None  # Only the first piece after each admission has one.
     saves: dict[int, int] | None = None  # Snapshots to take, by the number of pages before each.
+    drafts: int = 0  # Checked after its one token. Then `start` and `end` are only the least that they can be.
+    overdue: dict[int, int] | None = None  # Snapshots to take of its rank's slots before the step, each with its slot.
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start + self.drafts

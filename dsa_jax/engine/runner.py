@@ -7,9 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from dsa_jax.engine.catalogue import COPIES, RESTORE, SAVE, SET_SEEN, TILE_LOGITS, TILE_SCORES, Key, TileOf
+from dsa_jax.engine.catalogue import (
+    COPIES,
+    DRAFT,
+    RESTORE,
+    SAVE,
+    SET_SEEN,
+    TILE_LOGITS,
+    TILE_SCORES,
+    DraftAfter,
+    Key,
+    TileOf,
+)
 from dsa_jax.engine.device import Device, Launch
-from dsa_jax.engine.packing import Sample, TrunkInput, count_seen, read_samples, top_count
+from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples, read_verified, top_count
 from dsa_jax.engine.request import Piece, Request
 
 
@@ -37,8 +48,12 @@ class Step:
     picked: Array
     hidden: str | None  # The name of every token's hidden state, if that is kept.
     selections: dict[int, Array]
+    packed: np.ndarray
+    saves: list[tuple[int, int, int]]  # Copies of rings, to make once it is over.
+    finished: bool = False  # Whether all its programs are launched.
     scores: Scores | None = None
     samples: Array | None = None
+    drafts: Array | None = None  # By rank and piece.
 
     def sampled(self) -> list[list[Piece]]:
         return [[piece for piece in pieces if piece.samples] for pieces in self.pieces]
@@ -49,12 +64,13 @@ class Step:
             first = 0
             for piece in pieces:
                 yield first, piece
-                first += piece.end - piece.start
+                first += piece.size
 
 
 class Runner:
     def __init__(self, device: Device) -> None:
         self.device, self.catalogue, self.steps = device, device.catalogue, 0
+        self.depth = self.catalogue.limits.depth
 
     def launch(self, pieces: Sequence[Piece]) -> Step:
         """A grammar's mask depends on the step before, so then the caller must call `sample` once that is read."""
@@ -63,42 +79,49 @@ class Runner:
             by_rank[piece.request.rank].append(piece)
             if piece.hit:
                 self._begin(piece.request)
-        tokens = [sum(piece.end - piece.start for piece in some) for some in by_rank]
-        buckets = self.catalogue.decodes if sum(tokens) == len(pieces) else self.catalogue.prefills
-        layout = next(bucket for bucket in buckets if bucket.tokens >= max(tokens))
+        if all(piece.end - piece.start == 1 for piece in pieces):
+            layout = next(bucket for bucket in self.catalogue.decodes if bucket.requests >= max(map(len, by_rank)))
+        else:
+            tokens = max(sum(piece.size for piece in some) for some in by_rank)
+            layout = next(bucket for bucket in self.catalogue.prefills if bucket.tokens >= tokens)
         probes = {piece.request.probe for piece in pieces}
         if "selections" in probes:
             layout = replace(layout, selections=True)
         scoring = any(piece.request.score_prompt and piece.start < piece.request.prompt_length for piece in pieces)
         self.steps += 1  # Two can be unread at once.
-        hidden = f"hidden {self.steps % 2}" if "logits" in probes else "hidden" if scoring else None
+        hidden = f"hidden {self.steps % 2}" if "logits" in probes else "hidden" if scoring or self.depth else None
 
+        overdue = [
+            (p.request.rank, slot, snapshot) for p in pieces if p.overdue for snapshot, slot in p.overdue.items()
+        ]
+        self._copy(SAVE, "caches", "snapshots", overdue)
         restores = [(p.request.rank, p.hit.snapshot, p.request.slot) for p in pieces if p.hit and p.hit.snapshot]
         self._copy(RESTORE, "snapshots", "caches", restores)
         state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
         results = self._run(layout, ["weights", *state, "newest", packed], [*state, "picked", hidden, None])
         *_, picked, _, selections = results
-        step = Step(by_rank, layout, picked, hidden, selections)
+        # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
+        size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
+        saves = [(p.request.rank, p.request.slot, snapshot) for p, pages, snapshot in ending if pages * size == p.end]
+        step = Step(by_rank, layout, picked, hidden, selections, packed, saves)
         if scoring:
             step.scores = self._score(step)
         if not any(piece.request.constraint and piece.request.unread > 1 for piece in pieces):
             self.sample(step)
-        # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
-        size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
-        saves = [(p.request.rank, p.request.slot, snapshot) for p, pages, snapshot in ending if pages * size == p.end]
-        self._copy(SAVE, "caches", "snapshots", saves)
         return step
 
     def sample(self, step: Step) -> None:
-        """Launches the latest step's sampler, unless that is done."""
-        if step.samples is None and any(sampled := step.sampled()):
-            steered = any(p.request.constraint or p.request.params.logit_bias for some in sampled for p in some)
-            samplers = self.catalogue.steered if steered else self.catalogue.samplers
-            sampler = next(bucket for bucket in samplers if bucket.rows >= max(map(len, sampled)))
-            packed = np.stack([sampler.pack(some, self.catalogue.vocab) for some in sampled])
-            *_, samples = self._run(sampler, ["head", "newest", "seen", "picked", packed], ["newest", "seen", None])
-            samples.copy_to_host_async()
-            step.samples = samples
+        """Launches the latest step's sampler and all that follows it, unless that is done."""
+        if step.finished:
+            return
+        step.finished = True
+        if any(sampled := step.sampled()):
+            step.samples = self._sample(sampled)
+        if self.depth:
+            state = [DRAFT + "caches", DRAFT + "snapshots" if step.layout.marks else "nothing", "newest"]
+            key = DraftAfter(replace(step.layout, selections=False))
+            *_, step.drafts = self._run(key, ["head", *state, "drawn", step.hidden, step.packed], [*state, None])
+        self._copy(SAVE, "caches", "snapshots", step.saves)
 
     def read(self, step: Step) -> Iterator[tuple[Request, Sample | list[Sample] | Rows]]:
         """Waits for the step. A list holds the next of a prompt's scores."""
@@ -110,11 +133,31 @@ class Runner:
             step.picked.block_until_ready()
         else:
             for samples, pieces in zip(np.asarray(step.samples), step.sampled(), strict=True):
-                if requests := [piece.request for piece in pieces]:
+                if pieces and self.depth:
+                    yield from read_verified(samples, pieces)
+                elif requests := [piece.request for piece in pieces]:
                     yield from zip(requests, read_samples(samples, requests), strict=True)
+        for rank, pieces in enumerate(step.pieces if self.depth else ()):
+            for row, piece in enumerate(pieces):
+                if piece.request.constraint:
+                    piece.request.drafts = np.asarray(step.drafts)[rank, row].tolist()
         for first, piece in step.rows():
             if piece.request.probe:
                 yield from ((piece.request, rows) for rows in self._probe(step, first, piece))
+
+    def _sample(self, sampled: list[list[Piece]]) -> Array:
+        catalogue, requests = self.catalogue, [piece.request for some in sampled for piece in some]
+        samplers: Sequence[SamplerInput] = catalogue.samplers
+        if any(request.constraint or request.params.logit_bias for request in requests):
+            samplers = catalogue.steered
+        elif self.depth and not any(request.params.temperature or top_count(request) for request in requests):
+            samplers = catalogue.greedy
+        sampler = next(bucket for bucket in samplers if bucket.rows >= max(map(len, sampled)))
+        packed = np.stack([sampler.pack(some, catalogue.vocab) for some in sampled])
+        state = ["drawn", "seen", "newest"] if self.depth else ["newest", "seen"]
+        *_, samples = self._run(sampler, ["head", *state, "picked", packed], [*state[:2], None])
+        samples.copy_to_host_async()
+        return samples
 
     def _begin(self, request: Request) -> None:
         p, ranks, vocab = request.params, self.catalogue.ranks, self.catalogue.vocab
@@ -130,7 +173,8 @@ class Runner:
             pairs = np.zeros((self.catalogue.ranks, COPIES, 2), np.int32)
             for row, (rank, *pair) in enumerate(copies[first : first + COPIES]):
                 pairs[rank, row] = pair
-            self._run(key, ["head", source, target, pairs], [target])
+            for part in ("", DRAFT) if self.depth else ("",):
+                self._run(part + key, ["head", part + source, part + target, pairs], [part + target])
 
     def _probe(self, step: Step, first: int, piece: Piece) -> Iterator[Rows]:
         rank, count = piece.request.rank, piece.end - piece.start

@@ -22,11 +22,12 @@ class Limits:
     chunk: int
     context: int
     snapshots: int = 0
+    depth: int = 0  # Drafts for each decoding request.
 
     @property
     def step_tokens(self) -> int:
         """Room for every request to decode, however small the chunk."""
-        return max(self.chunk, self.slots)
+        return max(self.chunk, self.slots * (1 + self.depth))
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -47,6 +48,7 @@ class Scheduler:
         # Those that fill a page in the latest step, with their new snapshots by page count. A page's key needs its
         # last token, which the host reads only after that step is launched.
         self._unpublished: dict[Request, dict[int, int]] = {}
+        self._overdue: dict[int, int] = {}  # For the next step's first piece.
 
     @property
     def open(self) -> int:
@@ -55,7 +57,7 @@ class Scheduler:
     def cost(self, request: Request) -> tuple[bool, int]:
         """Whether `request` would wait for pages here, and the tokens to run. Each open request counts as a page."""
         hit, size, pages_for = self._match(request), self.limits.page_size, self.limits.pages_for
-        pages = self.cache.cost(hit, pages_for(request.length)) + sum(map(pages_for, self.waiting.values()))
+        pages = self.cache.cost(hit, self._needs(request)) + sum(map(pages_for, self.waiting.values()))
         ahead = sum(other.remaining for other in self.running) + sum(self.waiting.values())
         return pages > self.cache.free, ahead + request.length + (self.open - len(hit.pages)) * size
 
@@ -79,6 +81,8 @@ class Scheduler:
         """Let others find what the latest step cached. The step before it must have been read."""
         for request in list(self._unpublished):
             self._publish(request)
+        for request in self.running if self.limits.depth else ():
+            self._publish_read(request)
 
     def schedule(self) -> list[Piece]:
         self.publish()
@@ -86,11 +90,13 @@ class Scheduler:
         pieces = [self._advance(request, 1) for request in self.running if request.remaining == 1]
         decoding = {piece.request for piece in pieces}
         prefilling = (request for request in self.running.copy() if request.remaining and request not in decoding)
-        budget = min(self.limits.chunk, self.limits.step_tokens - len(pieces))
+        budget = min(self.limits.chunk, self.limits.step_tokens - sum(piece.size for piece in pieces))
         while budget and (request := next(prefilling, None) or self._admit()):
             count = min(request.remaining, budget, request.max_chunk or budget)
             pieces.append(self._advance(request, count))
             budget -= count
+        if pieces and self._overdue:
+            pieces[0], self._overdue = pieces[0]._replace(overdue=self._overdue), {}
         return pieces
 
     def _advance(self, request: Request, count: int) -> Piece:
@@ -99,9 +105,11 @@ class Scheduler:
         samples = end == request.length and not request.probe
         request.unread += samples
         request.hit, saves = None, None
-        if (first := start // size + 1) <= (last := min(end, request.cacheable) // size):
+        depth, known = self.limits.depth, len(request.tokens) - 1 if self.limits.depth else end
+        if (first := start // size + 1) <= (last := min(end, known, request.cacheable) // size):
             saves = self._unpublished[request] = self._snapshots(request, first, last)
-        return Piece(request, start, end, samples, hit, saves)
+        drafts, request.drafted = depth * request.drafted, samples and depth > 0
+        return Piece(request, start, end, samples, hit, saves, drafts)
 
     def _snapshots(self, request: Request, first: int, last: int) -> dict[int, int]:
         """Snapshots to take among the boundaries after `first` to `last` pages. The deepest are served first."""
@@ -119,7 +127,7 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         saves, keys, size = self._unpublished.pop(request), request.keys, self.limits.page_size
-        extend_keys(keys, request.tokens, size)
+        extend_keys(keys, request.tokens, size, self.limits.depth > 0)
         # Only a request that is removed early can have filled a page whose last token is unread.
         filled = min(min(request.computed, request.cacheable) // size, len(keys) - 1)
         for index in range(request.published, filled):
@@ -132,6 +140,21 @@ class Scheduler:
             self.cache.publish_snapshot(keys[pages], snapshot)
             if pages - 1 > self._final(request):  # The next turn will hold all of a reply or none of it.
                 self.cache.rate_snapshot(keys[pages - 1], useful=False)
+
+    def _publish_read(self, request: Request) -> None:
+        """With drafts, a reply's page is known to be full only once the token after it is read."""
+        filled = min(len(request.tokens) - 1, request.cacheable) // self.limits.page_size
+        if request.drafted and filled > request.published:
+            saves = self._unpublished[request] = self._snapshots(request, filled, filled)
+            self._overdue |= dict.fromkeys(saves.values(), request.slot)
+            self._publish(request)
+
+    def _needs(self, request: Request) -> int:
+        """The pages for its next step, were every draft accepted. The block writes ahead of what it drafts from."""
+        depth, reach = self.limits.depth, request.length
+        if depth:
+            reach = min(reach + depth * (request.unread + 2) - 1, request.limit - 1)
+        return self.limits.pages_for(reach)
 
     def _readable(self, request: Request) -> list[bytes]:
         """The keys that it may hit. Its last token must run, for its logits."""
@@ -154,9 +177,8 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Give a page to each request that has filled its last, pre-empting the youngest when none is free."""
-        size = self.limits.page_size
-        for request in [request for request in self.running if len(request.pages) * size < request.length]:
-            while request.slot and request.remaining and len(request.pages) * size < request.length:
+        for request in [request for request in self.running if len(request.pages) < self._needs(request)]:
+            while request.slot and request.remaining and len(request.pages) < self._needs(request):
                 if self.cache.free:
                     request.pages.extend(self.cache.take(1))
                 else:
@@ -168,7 +190,7 @@ class Scheduler:
         # One that was just pre-empted cannot be recomputed until the host has read its last token.
         if request is None or request.unread or not self.slots.free:
             return None
-        hit, pages = self._match(request), self.limits.pages_for(request.length)
+        hit, pages = self._match(request), self._needs(request)
         if self.cache.cost(hit, pages) > self.cache.free or self._will_improve(request, hit):
             return None
         del self.waiting[request]
@@ -193,6 +215,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         if request in self._unpublished:
             self._publish(request)
+        self._publish_read(request)
         if request.cacheable:  # However long it ran, its prompt is as recent as its pages.
             self.cache.rate_snapshot(request.keys[self._final(request)], useful=True)
         self.running.remove(request)
@@ -200,3 +223,4 @@ class Scheduler:
         self.slots.give_back([request.slot])
         del request.pages[:]
         request.slot = request.computed = 0
+        request.drafted = False

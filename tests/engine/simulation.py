@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from dsa_jax.engine.catalogue import RESTORE, SAVE
-from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput
+from dsa_jax.engine.catalogue import DRAFT, RESTORE, SAVE, DraftAfter
+from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput, VerifierInput
 from dsa_jax.engine.prefix_cache import extend_keys, first_key
 from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Request
@@ -38,7 +38,9 @@ class FakeDevice:
     def __init__(self, limits, ranks):
         trunks = {"decodes": [TrunkInput(limits.slots, True, limits)]}
         trunks["prefills"] = [TrunkInput(n, False, limits) for n in range(1, limits.step_tokens + 1)]
-        self.catalogue = SimpleNamespace(ranks=ranks, vocab=1000, samplers=[SamplerInput(limits.slots)], **trunks)
+        self.catalogue = SimpleNamespace(
+            ranks=ranks, vocab=1000, limits=limits, samplers=[SamplerInput(limits.slots)], **trunks
+        )
         self.limits, self.picked, self.counts = limits, {}, Counter()
         self.pool = np.full((ranks, limits.pages + 1, limits.page_size), -7)
         self.newest, self.rings = np.full((2, ranks, limits.slots + 1), -7)
@@ -76,18 +78,102 @@ class FakeDevice:
         self.picked[rank] = digests[picks] % 1000
 
 
+class FakeDraftingDevice:
+    """The same with drafts, any of which may be wrong. Each row of a page or a ring holds a digest of its history.
+
+    Those of the block, under `DRAFT`, also cover the next token. Rings are as small as `widen_rings` makes them.
+    """
+
+    def __init__(self, limits, ranks):
+        self.limits, self.depth, self.rng = limits, limits.depth, np.random.default_rng(0)
+        self.catalogue = FakeDevice(limits, ranks).catalogue
+        self.catalogue.decodes = [TrunkInput(limits.slots * (1 + self.depth), True, limits)]
+        self.catalogue.greedy = [VerifierInput(limits.slots, depth=self.depth)]
+        self.pool = np.full((ranks, limits.pages + 1, limits.page_size), -7)
+        self.pages = {part: self.pool.copy() for part in ("", DRAFT)}
+        shapes = {"caches": limits.slots, "snapshots": limits.snapshots}
+        self.rings = {
+            part + name: np.full((ranks, count + 1, 2 + 3 * self.depth), -7)
+            for part in self.pages
+            for name, count in shapes.items()
+        }
+        self.newest, self.rows = {}, {}
+
+    def run(self, launch):
+        key, packed = launch.key, launch.arguments[-1]
+        samples = np.full((len(packed), self.limits.slots, 1 + self.depth, 2, 1), -1, np.int32).view(Result)
+        for rank, values in enumerate(packed):
+            if isinstance(key, str):
+                source, target = (self.rings[name][rank] for name in launch.arguments[1:3])
+                target[values[:, 1]] = source[values[:, 0]]
+            elif isinstance(key, TrunkInput):
+                self.rows[rank] = list(self.trunk(rank, key.split(values)))
+            elif isinstance(key, DraftAfter):
+                self.draft(rank, key.layout.split(values))
+            else:
+                for i, (_, start, history) in enumerate(row for row in self.rows[rank] if row[0] is not None):
+                    samples[rank, i, : len(history) - start, :, 0] = [(token, 0) for token in history[start:]]
+        return (samples,) * 5
+
+    def write(self, part, rank, fields, row, position, history):
+        """`history` is all that the row at `position` depends on."""
+        size, ring = self.limits.page_size, self.rings[part + "caches"][rank, fields["slots"][row]]
+        pages, table = self.pages[part][rank], fields["page_table"][row]
+        for before in {0, position // size * size - 1, position - 1} & set(range(position)):
+            assert pages[table[before // size], before % size] == digest(history[: before - position])
+        assert table[position // size]
+        assert not (self.limits.snapshots and position) or ring[(position - 1) % len(ring)] == digest(history[:-1])
+        pages[table[position // size], position % size] = ring[position % len(ring)] = digest(history)
+        for token, snapshot in fields["marks"]:
+            if fields["requests"][token] == row and fields["positions"][token] == position:
+                self.rings[part + "snapshots"][rank, snapshot] = ring
+
+    def trunk(self, rank, fields):
+        """Yields each piece's first position, that of its first sample, and its tokens up to the last one kept."""
+        for row in np.flatnonzero(fields["lengths"]):
+            start, table, ceiling = (fields[name][row] for name in ("starts", "page_table", "ceilings"))
+            tokens = fields["tokens"][(fields["requests"] == row) & (fields["positions"] >= 0)].tolist()
+            if drafts := fields["drafts"][row]:
+                start, tokens = self.newest[rank, fields["slots"][row]]
+            history = self.pool[rank, table].ravel()[:start].tolist() + tokens
+            for position in range(start, min(len(history), ceiling)):
+                self.write("", rank, fields, row, position, history[: position + 1])
+                self.pool[rank, table[position // self.limits.page_size], position % self.limits.page_size] = history[
+                    position
+                ]
+            kept = history[: (end := len(history) - drafts)]
+            if (following := fields["following"][row]) != ON_DEVICE:
+                yield None, end, [*kept, following]
+                continue
+            while kept == history[: len(kept)] and (len(kept) == end or len(kept) <= ceiling):
+                kept = alone(kept, len(kept) + 1)
+            yield start, end, kept
+
+    def draft(self, rank, fields):
+        for row, (start, _, kept) in enumerate(self.rows[rank]):
+            guessed = alone(kept, len(kept) + self.depth)
+            if (wrong := self.rng.integers(2 * self.depth)) < self.depth:
+                guessed[len(kept) + wrong] += 1
+            first, end = (fields["starts"][row], len(kept) - 1) if start is None else (start, len(guessed) - 2)
+            for position in range(first, min(end, fields["ceilings"][row])):
+                self.write(DRAFT, rank, fields, row, position, guessed[: position + 2])
+            self.newest[rank, fields["slots"][row]] = len(kept) - 1, guessed[len(kept) - 1 :]
+
+
 class Simulation:
     """Runs one step ahead, as the driver does, and checks the books after each step."""
 
     def __init__(self, limits, ranks=1, runner=None, cached=True):
         self.limits, self.cached = limits, cached
-        self.ranks, self.runner = Ranks(limits, ranks), runner or Runner(FakeDevice(limits, ranks))
+        device = FakeDraftingDevice if limits.depth else FakeDevice
+        self.ranks, self.runner = Ranks(limits, ranks), runner or Runner(device(limits, ranks))
+        self.places = Counter()
         self.open, self.launched, self.logprobs = [], None, {}
 
     def add(self, prompt, limit, salt=None, cached=True):
         request = Request(list(prompt), limit, SamplingParams(temperature=0), keys=[first_key(salt)])
         request.cacheable = limit if cached and self.cached else 0
-        extend_keys(request.keys, prompt, self.limits.page_size)
+        extend_keys(request.keys, prompt, self.limits.page_size, self.limits.depth > 0)
         self.open.append(request)
         self.ranks.add(request)
         self.logprobs[request] = []
@@ -102,7 +188,8 @@ class Simulation:
         previous, self.launched = self.launched, self.runner.launch(pieces) if pieces else None
         for request, sample in self.runner.read(previous) if previous else ():
             if request in self.open:
-                request.append(sample.token)
+                request.append(sample.token, sample.place > 1)
+                self.places[sample.place] += 1
                 self.logprobs[request].append(sample.logprob)
                 if len(request.tokens) == request.limit:
                     self.remove(request)

@@ -39,6 +39,33 @@ def test_any_arrivals_hits_evictions_preemptions_and_aborts_give_the_solo_answer
     assert min(counts[name] for name in ("hits", "evictions", "preemptions", "aborts")) > len(seeds), counts
 
 
+@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 480), marks=pytest.mark.slow)], ids=str)
+def test_the_same_with_drafts_of_every_depth(seeds):
+    counts, places = Counter(), set()
+    for seed in seeds:
+        rng, depth = np.random.default_rng(seed), 1 + seed % 8
+        pages, slots, chunk, ranks, snapshots = (int(rng.integers(1, most)) for most in (24, 7, 30, 3, 9))
+        sizes = {"pages": pages, "slots": slots, "chunk": chunk, "snapshots": snapshots * (seed % 3 > 0)}
+        simulation = simulate(ranks, page_size=4, context=4 * pages, depth=depth, **sizes)
+        finished, more = run_at_random(simulation, rng, arrivals=30, vocab=1000, most_new=30)
+        assert [r.tokens for r in finished] == [alone(r.tokens[: r.prompt_length], r.limit) for r in finished], seed
+        counts += more
+        places |= {(depth, place) for place in simulation.places}
+    assert places == {(depth, place) for depth in range(1, 9) for place in range(depth + 2)}
+    assert min(counts[name] for name in ("hits", "evictions", "preemptions", "aborts")) > len(seeds) / 2, counts
+
+
+@pytest.mark.parametrize("depth", [1, 3, 8])
+def test_with_drafts_a_hit_also_needs_the_token_after_its_pages(depth):
+    simulation = roomy(depth=depth)
+    for length in 4, 5, 131:
+        for new in range(1, 20):
+            first = simulation.run(text(length, new), new)
+            assert simulation.run(first.tokens + text(9), 5).cached_tokens == (length + new - 1) // 4 * 4
+    prompt = simulation.run(text(12), 2).tokens
+    assert [simulation.run([*prompt[:shared], 1000, 0]).cached_tokens for shared in (8, 9)] == [4, 8]
+
+
 def test_decoding_goes_on_in_every_step_of_a_long_prefill():
     simulation = simulate(page_size=4, pages=50, slots=2, chunk=8, context=200)
     decoding = simulation.add([1], 100)
