@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from dsa_jax.engine.packing import Sample
+from dsa_jax.engine.packing import Checked, Extra, Sample
 from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.runner import Runner, Step
@@ -100,9 +100,9 @@ class Driver:
         for request, result in self.runner.read(step):
             if request in self._open:  # Or it ended after this step was launched.
                 if isinstance(result, Sample):
-                    request.append(result.token, extra=result.place > 1)
-                    self.ranks.checks += result.place == 1
-                    self.ranks.accepted += result.place > 1
+                    request.append(result.token, extra=isinstance(result, Extra))
+                    self.ranks.checks += isinstance(result, Checked)
+                    self.ranks.accepted += isinstance(result, Extra)
                 if self._open[request].receive(result):
                     self._remove([request])
 

@@ -168,7 +168,14 @@ class Sample(NamedTuple):
     token: int
     logprob: float
     top_logprobs: dict[int, float]  # Best first.
-    place: int = 0  # If its step checked drafts, its place among the tokens that the step gave, from 1.
+
+
+class Checked(Sample):
+    """The first token of a step that checked drafts."""
+
+
+class Extra(Sample):
+    """A later token of such a step: one that follows an accepted draft."""
 
 
 def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample]:
@@ -188,7 +195,7 @@ def read_verified(packed: np.ndarray, pieces: Sequence[Piece]) -> list[tuple[Req
     owners = [pieces[row] for row in rows.tolist()]
     samples = read_samples(packed[rows, places], [piece.request for piece in owners])
     return [
-        (piece.request, Sample(*sample[:3], place + (piece.drafts > 0)))
+        (piece.request, (Extra if place else Checked)(*sample) if piece.drafts else sample)
         for piece, sample, place in zip(owners, samples, places.tolist(), strict=True)
     ]
 

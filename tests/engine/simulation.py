@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from dsa_jax.engine.catalogue import DRAFT, RESTORE, SAVE, DraftAfter
-from dsa_jax.engine.packing import ON_DEVICE, SamplerInput, TrunkInput, VerifierInput
+from dsa_jax.engine.packing import ON_DEVICE, Extra, SamplerInput, TrunkInput, VerifierInput
 from dsa_jax.engine.prefix_cache import extend_keys, first_key
 from dsa_jax.engine.ranks import Ranks
 from dsa_jax.engine.request import Request
@@ -167,7 +167,7 @@ class Simulation:
         self.limits, self.cached = limits, cached
         device = FakeDraftingDevice if limits.depth else FakeDevice
         self.ranks, self.runner = Ranks(limits, ranks), runner or Runner(device(limits, ranks))
-        self.places = Counter()
+        self.accepted = set()  # The numbers of drafts that steps have accepted.
         self.open, self.launched, self.logprobs = [], None, {}
 
     def add(self, prompt, limit, salt=None, cached=True):
@@ -186,13 +186,15 @@ class Simulation:
     def step(self):
         pieces = self.ranks.schedule()
         previous, self.launched = self.launched, self.runner.launch(pieces) if pieces else None
+        accepted = Counter()
         for request, sample in self.runner.read(previous) if previous else ():
             if request in self.open:
-                request.append(sample.token, sample.place > 1)
-                self.places[sample.place] += 1
+                request.append(sample.token, isinstance(sample, Extra))
+                accepted[request] += isinstance(sample, Extra)
                 self.logprobs[request].append(sample.logprob)
                 if len(request.tokens) == request.limit:
                     self.remove(request)
+        self.accepted.update(accepted.values())
         for rank, scheduler in enumerate(self.ranks.schedulers):
             sizes = [piece.end - piece.start for piece in pieces if piece.request.rank == rank]
             assert sum(size for size in sizes if size > 1) <= self.limits.chunk

@@ -41,7 +41,7 @@ def test_any_arrivals_hits_evictions_preemptions_and_aborts_give_the_solo_answer
 
 @pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 480), marks=pytest.mark.slow)], ids=str)
 def test_the_same_with_drafts_of_every_depth(seeds):
-    counts, places = Counter(), set()
+    counts, accepted = Counter(), set()
     for seed in seeds:
         rng, depth = np.random.default_rng(seed), 1 + seed % 8
         pages, slots, chunk, ranks, snapshots = (int(rng.integers(1, most)) for most in (24, 7, 30, 3, 9))
@@ -50,8 +50,8 @@ def test_the_same_with_drafts_of_every_depth(seeds):
         finished, more = run_at_random(simulation, rng, arrivals=30, vocab=1000, most_new=30)
         assert [r.tokens for r in finished] == [alone(r.tokens[: r.prompt_length], r.limit) for r in finished], seed
         counts += more
-        places |= {(depth, place) for place in simulation.places}
-    assert places == {(depth, place) for depth in range(1, 9) for place in range(depth + 2)}
+        accepted |= {(depth, count) for count in simulation.accepted}
+    assert accepted == {(depth, count) for depth in range(1, 9) for count in range(depth + 1)}
     assert min(counts[name] for name in ("hits", "evictions", "preemptions", "aborts")) > len(seeds) / 2, counts
 
 
