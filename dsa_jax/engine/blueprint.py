@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,19 +13,23 @@ from checkpoints_convert.source import locate
 from dsa_jax import checkpoint, models
 from dsa_jax.config_parser import parse_config
 from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.drafting import widen_rings
 from dsa_jax.engine.options import Options
 from dsa_jax.layers.params import Precision
 from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import tpu_generation
 
-DEMO = "tiny-v4"
+DEMO = "tiny-v4"  # What a server with no model calls it.
+DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 
 
 class Blueprint:
-    """With `load_format="dummy"` it reads the config alone."""
+    """With `load_format="dummy"` it reads the config alone, and with no model either, it takes a tiny preset."""
 
     def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
-        self._source = None if options.load_format == "dummy" else model
+        dummy = options.load_format == "dummy"
+        model = DEMO_FOLDER if model is None and not dummy else model
+        self._source = None if dummy else model
         self._options, overrides = options, dict(options.hf_overrides or {})
         self.folder = None if model is None else locate(model, weights=False)
         if self.folder is None:
@@ -38,10 +43,13 @@ class Blueprint:
         options, source, listing = self._options, self._source, None
         # Dummy weights follow the config's quantisation only in dtype="auto".
         quantisation = declared(self.raw) if source is not None or options.dtype == "auto" else None
+        draft = options.speculative_num_steps > 0
         if source is not None:
-            listing = checkpoint.survey(locate(source, layers=self.config.num_layers), self.config)
+            folder = locate(source, layers=self.config.num_layers, mtp=self.config.stored_layers if draft else None)
+            listing = checkpoint.survey(folder, self.config, draft)
         precision = choose_precision(options, self.raw, listing.quantised if listing else bool(quantisation))
-        model = models.build(self.config, precision, options.parallel)
+        model = models.build(self.config, precision, options.parallel, draft)
+        widen_rings(model, options.speculative_num_steps)
         self._found = checkpoint.match(model, listing, quantisation) if listing else None
         if quantisation and not listing:
             checkpoint.quantise_as_published(model, quantisation)

@@ -46,6 +46,8 @@ class Engine:
         self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
         if self._folder is None:
             logger.warning("No model was given: this is a tiny V4 with random weights and a byte tokenizer")
+        elif model is None:
+            logger.warning("No model was given: this is the demo, a toy that only recalls codes from its prompt")
         self.tokenizer = Tokenizer.read(self._folder) if self._folder else Tokenizer.of_bytes()
         self.eos = set(self.config.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos is not None:
@@ -126,7 +128,9 @@ class Engine:
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
             seed, constrain = secrets.randbits(64) if p.seed is None else int(p.seed), constraints[id(p)]
             keys, cacheable = [first_key(p.cache_salt)], self._cacheable(ids, limit, tools)
-            extend_keys(keys, ids[:cacheable], self.limits.page_size)  # Here, so that the driver's thread does not.
+            extend_keys(
+                keys, ids[:cacheable], self.limits.page_size, self.limits.depth > 0
+            )  # Not on the driver's thread.
             for copy in range(copies):
                 request = Request(ids.copy(), limit, p, (seed + copy) % 2**64, score_prompt=score_prompts)
                 request.cacheable, request.keys = cacheable, keys.copy()
@@ -159,12 +163,12 @@ class Engine:
         """Compiles the grammar, if there is one. The result makes a prompt's constraint."""
         if not is_constrained(p, tools):
             return None
-        from dsa_jax.text.constraints import GrammarConstraint
+        from dsa_jax.engine.lookahead import LookaheadConstraint
         from dsa_jax.text.grammars import write_grammar
 
         vocabulary, tokenizer = self.vocabulary, self.need_tokenizer("a constraint")
         matcher = vocabulary.compile(write_grammar(p.json_schema, p.regex, p.structural_tag, tools))
-        return lambda ids: GrammarConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
+        return lambda ids: LookaheadConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
 
     def ids(
         self, prompt: Any, name: str = "the prompt", generating: bool = True, add_special_tokens: bool = True
