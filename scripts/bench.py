@@ -1,4 +1,4 @@
-"""Benchmarks, for a Hopper GPU. docs/performance.md gives the method."""
+"""Benchmarks, for a Hopper GPU; `kernels` is also written for a TPU. docs/performance.md gives the method."""
 
 import argparse
 import json
@@ -10,11 +10,11 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 import jax
-from benchmarks import kernels, slices, sweeps
+from benchmarks import kernels, model, serving, slices, sweeps
 
-from pallas_kernels.dispatch import device_obstacle
+from pallas_kernels.dispatch import device_obstacle, tpu_generation
 
-SUITES = {"kernels": kernels, "sweeps": sweeps, "slices": slices}
+SUITES = {"kernels": kernels, "model": model, "serving": serving, "sweeps": sweeps, "slices": slices}
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
         parser.error(f"--only {args.only}: {error}")
     if not specs:
         parser.error(f"--only {args.only} matches none of: {', '.join(suite.CASES)}")
-    if obstacle := device_obstacle():
+    if not (args.suite == "kernels" and tpu_generation()) and (obstacle := device_obstacle()):
         parser.error(obstacle)
 
     results = {"device": jax.devices()[0].device_kind, "cases": {}}

@@ -8,6 +8,8 @@ import pytest
 
 # Before libtpu loads, here or in a subprocess: it would otherwise ask a cloud metadata service where it is.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Its lock guards a chip, and would stop a second worker from compiling.
+os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
 # Before JAX starts: a real mesh, with real collectives.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 

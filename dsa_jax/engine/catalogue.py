@@ -13,11 +13,13 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
 
 from dsa_jax import cache
-from dsa_jax.engine import drafting, programs, snapshots
+from dsa_jax.engine import drafting, programs, snapshots, steady
+from dsa_jax.engine.archive import Archive
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import SamplerInput, TrunkInput, VerifierInput
 from dsa_jax.engine.scheduler import Limits
+from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models.base import Model
 from dsa_jax.sharding import sharding, size
 from pallas_kernels.arrays import round_up
@@ -38,6 +40,7 @@ type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | str
 SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
 SAVE, RESTORE = "save", "restore"
 COPIES = 4  # Of rings, in one launch of those two.
+WITH_LOOPS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"  # In a CUDA graph.
 DRAFT = "draft "  # Before those two, "caches" or "snapshots", it names the MTP block's.
 
 
@@ -86,12 +89,12 @@ class Catalogue:
         self.prefills = [TrunkInput(tokens, False, limits) for tokens in prefill_buckets(limits)]
         self.samplers: list[SamplerInput] = [sampler(rows) for rows in decode_buckets(limits)]
         self.steered: list[SamplerInput] = [sampler(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
-        self.greedy = [VerifierInput(rows, depth=depth, greedy=True) for rows in decode_buckets(limits) if depth]
+        self.greedy: list[SamplerInput] = [sampler(rows, greedy=True) for rows in decode_buckets(limits)]
         trunks = [*self.decodes, *self.prefills]
         self.serving: list[Key] = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
-        self.serving += [SAVE, RESTORE] if limits.snapshots else []
+        self.serving += [*self.greedy, SAVE, RESTORE] if limits.snapshots else self.greedy
         if depth:
-            self.serving += [*self.greedy, *map(DraftAfter, trunks)]
+            self.serving += map(DraftAfter, trunks)
             self.serving += [DRAFT + SAVE, DRAFT + RESTORE] if limits.snapshots else []
         self.keys: list[Key] = [*self.serving, TILE_LOGITS, *(replace(trunk, selections=True) for trunk in trunks)]
 
@@ -109,8 +112,19 @@ class Catalogue:
             self.state[part + "caches"], cache_tree = self._arrays(declared, limits.pages + 1, slots)
             self.state[part + "snapshots"], saved_tree = self._arrays(kept, 0, limits.snapshots + 1)
             self.trees[part] = [cache_tree, saved_tree]
-        # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
-        self.compiler = Compiler({"xla_gpu_shard_autotuning": False} if options.nnodes > 1 else None)
+        self.steady, self.compiler = steady.wanted(mesh), Compiler(self._xla_options)
+        matrices = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix))
+        shapes = [(x.shape, x.dtype, x.sharding.spec) for x in self.weights.shapes]
+        self._about = model.config, model.precision, model.parallel, shapes, [m.power_of_two for m in matrices]
+
+    def use_archive(self) -> None:
+        """From now on, the trunks are kept on disk in a form that needs no tracing."""
+        how = self.options.kernel_backend, self.options.indexer_path
+        self.compiler.archive = Archive.beside_jaxs(self.mesh, (self._about, how))
+        self.compiler.archived = [*self.decodes, *self.prefills]
+
+    def is_steady(self, key: Key) -> bool:
+        return self.steady and isinstance(key, TrunkInput) and key.decode
 
     def trace(self, key: Key) -> Traced:
         return self.compiler.trace(key, self._trace)
@@ -121,15 +135,31 @@ class Catalogue:
     def warm_up(self) -> None:
         self.compiler.warm_up(self.serving, self._trace)
 
+    def _xla_options(self, key: Key) -> dict[str, Any] | None:
+        options: dict[str, Any] = {}
+        if self.options.nnodes > 1:
+            # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
+            options["xla_gpu_shard_autotuning"] = False
+        if self.is_steady(key):
+            options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # Small kernels run side by side.
+        elif self.steady and isinstance(key, SamplerInput):
+            options["xla_gpu_enable_command_buffer"] = WITH_LOOPS  # Or the host waits for the step, to test a loop.
+        return options or None
+
     def _trace(self, key: Key) -> Traced:
         def trace(function: Callable, weights: programs.Weights, *arrays: Any, donate: Sequence[int] = ()) -> Traced:
             read = isinstance(key, TrunkInput | SamplerInput | DraftAfter) or key in (TILE_LOGITS, TILE_SCORES)
             program = programs.per_rank(function, self.mesh, weights, donate, share=read and self.options.nnodes > 1)
-            return program.trace(weights.shapes, *arrays)
+            arguments = weights.shapes, *arrays
+            return steady.trace(program, arguments) if self.is_steady(key) else program.trace(*arguments)
 
         def result_of(key: Key, index: int) -> ShapeDtypeStruct:
             result = self.trace(key).out_info[index]
             return self._abstract(result.shape[1:], result.dtype)
+
+        def hidden_of(layout: TrunkInput) -> ShapeDtypeStruct:
+            one = result_of(self.decodes[0], 3)  # Another trunk may never need tracing.
+            return self._abstract((layout.tokens, *one.shape[2:]), one.dtype)
 
         scalar = self._abstract(())
         part = DRAFT if isinstance(key, DraftAfter) or key in (DRAFT + SAVE, DRAFT + RESTORE) else ""
@@ -143,7 +173,7 @@ class Catalogue:
                 return trace(trunk, self.weights, *arrays, donate=[0, 1])
             case DraftAfter(layout):
                 draft = partial(drafting.draft, layout=layout, trees=trees, options=self.options)
-                arrays = caches, saved if layout.marks else [], newest, drawn, result_of(layout, 3)
+                arrays = caches, saved if layout.marks else [], newest, drawn, hidden_of(layout)
                 return trace(draft, self.head, *arrays, self._abstract((layout.size,)), donate=[0, 1, 2])
             case VerifierInput():
                 arrays = drawn, seen, newest, result_of(self.decodes[0], 2), self._abstract((key.size,))
@@ -153,7 +183,7 @@ class Catalogue:
                 return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=[0, 1])
             case TileOf():
                 take = partial(programs.take_tile, rows=self.tile_rows)
-                return trace(take, self.head, result_of(key.layout, 3), scalar)
+                return trace(take, self.head, hidden_of(key.layout), scalar)
         if key in (part + SAVE, part + RESTORE):
             way = 1 if key == part + SAVE else -1
             copy = partial(programs.copy_rings, trees=trees[::way])

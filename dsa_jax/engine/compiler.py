@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Compiled, Traced
 from tqdm.auto import tqdm
 
+from dsa_jax.engine.archive import Archive
 from pallas_kernels import dispatch
 
 logger = logging.getLogger(__name__)
@@ -43,8 +45,10 @@ def keep_programs_on_disk() -> None:
 class Compiler:
     """Programs by key. They are called as executables, which fail on other arguments and never trace again."""
 
-    def __init__(self, xla_options: dict[str, Any] | None = None) -> None:
+    def __init__(self, xla_options: Callable[[Any], dict[str, Any] | None]) -> None:
         self._xla_options = xla_options
+        self.archive: Archive | None = None
+        self.archived: Sequence[Hashable] = ()  # The programs that are slow to trace.
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._logged: set[dispatch.Choice] = set()
@@ -63,7 +67,7 @@ class Compiler:
 
     def get(self, key: Hashable, tracer: Callable[..., Traced]) -> Compiled:
         if key not in self._compiled:
-            self._compiled[key] = self.trace(key, tracer).lower().compile(self._xla_options)
+            self._compiled[key] = self._prepare(key, tracer)() or self._prepare(key, tracer, afresh=True)()
         return self._compiled[key]
 
     def warm_up(self, keys: Sequence[Hashable], tracer: Callable[..., Traced]) -> None:
@@ -73,10 +77,25 @@ class Compiler:
             with tqdm(total=len(keys), desc="Compiling", unit="program", delay=1, miniters=0) as bar:
                 futures = {}
                 for key in keys:
-                    futures[key] = threads.submit(self.trace(key, tracer).lower().compile, self._xla_options)
+                    futures[key] = threads.submit(self._prepare(key, tracer))
                     bar.update(sum(future.done() for future in futures.values()) - bar.n)
                 for key, future in futures.items():
-                    self._compiled[key] = future.result()
+                    self._compiled[key] = future.result() or self._prepare(key, tracer, afresh=True)()
                     bar.update(sum(future.done() for future in futures.values()) - bar.n)
         finally:
             threads.shutdown(cancel_futures=True)
+
+    def _prepare(self, key: Hashable, tracer: Callable[..., Traced], afresh: bool = False) -> Callable[[], Any]:
+        """Returns the rest of the work, which gives the program, or None if the archive's is damaged."""
+        archive = self.archive if key in self.archived else None
+        if archive and archive.has(key) and not afresh:
+            return partial(archive.load, key)
+        lowered = self.trace(key, tracer).lower()
+
+        def finish() -> Compiled:
+            program = lowered.compile(self._xla_options(key))
+            if archive:
+                archive.save(key, program)
+            return program
+
+        return finish

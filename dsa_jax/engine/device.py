@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from dsa_jax.engine import steady
 from dsa_jax.engine.catalogue import Catalogue, Key
 from dsa_jax.models.base import Model
 from dsa_jax.placement import from_host
@@ -19,6 +20,7 @@ class Launch(NamedTuple):
     key: Key
     arguments: Sequence[str | np.ndarray]  # A name, or int32 values with a leading rank axis.
     results: Sequence[str | None]  # The name to keep each under, if any.
+    transient: bool = False  # Whether the program's next launch may overwrite them.
 
 
 class Device:
@@ -27,13 +29,19 @@ class Device:
         self.catalogue, leaves = catalogue, jax.tree.leaves(nnx.state(model))
         self.arrays = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), catalogue.state)
         self.arrays |= {"weights": leaves, "head": [leaves[i] for i in catalogue.head.places]}
+        if catalogue.steady:
+            self._buffers = steady.Buffers(catalogue.mesh)
 
     def run(self, launch: Launch) -> tuple:
         """Returns every result, without waiting for them."""
         if self.announce:
             self.announce(launch)
         arguments = [self.arrays[x] if isinstance(x, str) else self._place(x) for x in launch.arguments]
-        results = self.catalogue.compiled(launch.key)(*arguments)
+        program = self.catalogue.compiled(launch.key)
+        if self.catalogue.is_steady(launch.key):
+            results = self._buffers.run(program, arguments, launch.transient)
+        else:
+            results = program(*arguments)
         self.arrays.update((name, result) for name, result in zip(launch.results, results, strict=True) if name)
         return results
 

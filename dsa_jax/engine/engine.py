@@ -84,7 +84,10 @@ class Engine:
         blueprint.fill(network, mesh)
         catalogue = Catalogue(network, mesh, limits, options)
         catalogue.trace(catalogue.decodes[0])  # Even with no warm-up, this logs the back ends and finds their refusals.
-        if mesh.devices.flat[0].platform != "cpu" if options.warmup is None else options.warmup:
+        accelerated = mesh.devices.flat[0].platform != "cpu"
+        if accelerated and options.nnodes == 1:
+            catalogue.use_archive()
+        if accelerated if options.warmup is None else options.warmup:
             catalogue.warm_up()
         device = Device(network, catalogue)  # After compiling, which tunes kernels in device memory.
         hosts.gather("ready")

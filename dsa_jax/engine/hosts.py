@@ -82,7 +82,7 @@ class Hosts:
         if self._links:
             names = [argument if isinstance(argument, str) else None for argument in launch.arguments]
             arrays = [argument for argument in launch.arguments if isinstance(argument, np.ndarray)]
-            self._send([keys.index(launch.key), names, launch.results], arrays)
+            self._send([keys.index(launch.key), names, launch.results, launch.transient], arrays)
 
     def follow(self, device: Device) -> None:
         """Repeats the first host's launches until it says goodbye."""
@@ -92,8 +92,8 @@ class Hosts:
             message, arrays = self._inboxes[0].get()
             if message == GOODBYE:
                 return self.close()
-            index, names, results = message
-            launch = Launch(device.catalogue.keys[index], [name or arrays.pop(0) for name in names], results)
+            index, names, *rest = message
+            launch = Launch(device.catalogue.keys[index], [name or arrays.pop(0) for name in names], *rest)
             *_, last = device.run(launch)
             if isinstance(launch.key, SamplerInput):
                 jax.block_until_ready(samples)  # A step behind, only so that a device's error is raised.

@@ -26,7 +26,7 @@ class Options:
     kv_cache_dtype: str = _option("auto", str, "type of cached rows", choices=("auto", "bfloat16", "fp8_e4m3"))
     load_format: str = _option("auto", str, "dummy is seeded random weights from a config", choices=("auto", "dummy"))
     hf_overrides: Mapping[str, Any] | None = _option(None, dict, "JSON object laid over config.json")
-    kernel_backend: Backend = _option("auto", str, "auto, gpu, xla or reference")
+    kernel_backend: Backend = _option("auto", str, "auto, gpu, tpu, xla or reference")
     indexer_path: IndexerPath = _option(
         "auto", str, "where the indexer scores keys", choices=("auto", "paged", "contiguous")
     )

@@ -105,6 +105,7 @@ class TrunkInput(Layout):
 class SamplerInput(Layout):
     rows: int
     mask_words: int = 0  # With none, the program has no biases or masks, and a plain step does not pay for them.
+    greedy: bool = False  # With no top log-probabilities either, it has no branch or loop.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -149,7 +150,6 @@ class VerifierInput(SamplerInput):
     """A row stands for a request's token and its drafts."""
 
     depth: int = 0
-    greedy: bool = False  # With no top log-probabilities either, it has no branch or loop for the host to wait on.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

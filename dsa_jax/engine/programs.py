@@ -111,8 +111,12 @@ def sampler(
     penalised = sampling.penalise(logits, seen[slots], settings)
     if layout.mask_words:
         penalised = sampling.steer(penalised, fields["bias_ids"], fields["biases"].view(jnp.float32), fields["masks"])
-    tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
-    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), report(logits, tokens, fields["top"])
+    if layout.greedy:
+        tokens, top = penalised.argmax(1).astype(jnp.int32), None
+    else:
+        tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
+        top = fields["top"]
+    return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), report(logits, tokens, top)
 
 
 def report(logits: Array, tokens: Array, top: Array | None) -> Array:

@@ -98,7 +98,10 @@ class Runner:
         restores = [(p.request.rank, p.hit.snapshot, p.request.slot) for p in pieces if p.hit and p.hit.snapshot]
         self._copy(RESTORE, "snapshots", "caches", restores)
         state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
-        results = self._run(layout, ["weights", *state, "newest", packed], [*state, "picked", hidden, None])
+        # `read` touches the hidden states only of a step that samples nothing, or probes.
+        transient = probes == {None} and any(piece.samples for piece in pieces)
+        arguments, names = ["weights", *state, "newest", packed], [*state, "picked", hidden, None]
+        results = self.device.run(Launch(layout, arguments, names, transient))
         *_, picked, _, selections = results
         # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
         size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
@@ -150,7 +153,7 @@ class Runner:
         samplers: Sequence[SamplerInput] = catalogue.samplers
         if any(request.constraint or request.params.logit_bias for request in requests):
             samplers = catalogue.steered
-        elif self.depth and not any(request.params.temperature or top_count(request) for request in requests):
+        elif not any(request.params.temperature or top_count(request) for request in requests):
             samplers = catalogue.greedy
         sampler = next(bucket for bucket in samplers if bucket.rows >= max(map(len, sampled)))
         packed = np.stack([sampler.pack(some, catalogue.vocab) for some in sampled])

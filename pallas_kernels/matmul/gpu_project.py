@@ -49,7 +49,9 @@ def _candidates(product: Product, splits: int) -> list[tuple[int, int, Shape]]:
     (rows, _), (_, inputs), bits = product.x.shape, product.weight.shape, gpu_few.bits(product.weight)
     steps, found = inputs // gpu_few.step_inputs(product.weight) // splits, []
     for outputs, row_tiles, teams in _TILINGS:
-        if row_tiles <= pl.next_power_of_2(pl.cdiv(rows, ROWS)):
+        # With one tile of rows, teams do better if each warp would have many steps, and wide warps if it has one.
+        unsuited = row_tiles == 1 and (outputs == 4 if steps > WARPS else teams > 1)
+        if row_tiles <= pl.next_power_of_2(pl.cdiv(rows, ROWS)) and not unsuited:
             # About 64 registers of operands in flight, unless warps would have no work.
             most = min(4 // max(outputs, row_tiles), steps * teams // WARPS)
             at_once = next((n for n in (4, 2) if n <= most and steps % n == 0), 1)

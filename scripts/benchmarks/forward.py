@@ -14,7 +14,8 @@ from dsa_jax.layers.params import Precision
 from dsa_jax.paged_state import PagedState
 from dsa_jax.presets import PRESETS
 from dsa_jax.sharding import make_mesh
-from pallas_kernels.indexer import gpu
+from pallas_kernels.dispatch import tpu_generation
+from pallas_kernels.indexer import gpu, tpu
 from pallas_kernels.rows import Rows
 
 
@@ -22,7 +23,8 @@ class _KeepsScores(PagedState):
     def select(self, cache: cache.Cache, q: Rows, weights: Array, k: int) -> Array:
         values, scales = q.encode(cache.kind.format)
         visible, pages = self._visible(cache.kind), self._pages(cache.kind)
-        self.scores = gpu.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
+        kernels = tpu if tpu_generation() else gpu
+        self.scores = kernels.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
         return super().select(cache, q, weights, k)
 
 
@@ -30,7 +32,8 @@ def forward_scores(name: str, context: int, chunk: int) -> Array:
     """Those of the prompt's last chunk."""
     layers = 3 if "V4" in name else 1
     config = parse_config(PRESETS[name], {"num_hidden_layers": layers, "n_routed_experts": 32})
-    model, mesh, pages = models.build(config, Precision(jnp.dtype(jnp.bfloat16))), make_mesh(), context // PAGE_SIZE
+    precision = Precision(jnp.dtype(jnp.bfloat16), tpu=bool(tpu_generation()))
+    model, mesh, pages = models.build(config, precision), make_mesh(), context // PAGE_SIZE
     checkpoint.randomise(model, mesh, progress=False)
     caches = jax.tree.map(lambda x: x[0], cache.allocate(model.caches(), mesh, pages=pages + 1, slots=2))
 

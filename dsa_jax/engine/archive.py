@@ -1,0 +1,74 @@
+"""Compiled programs on disk, found without tracing them.
+
+JAX's own cache is keyed by a lowered program, and tracing and lowering a whole model take far longer than loading it.
+"""
+
+import hashlib
+import logging
+import os
+import pickle
+import tempfile
+import zlib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh
+from jax.stages import Compiled
+
+import dsa_jax
+import pallas_kernels
+
+logger = logging.getLogger(__name__)
+
+
+class Archive:
+    """A program's key covers our source, the libraries, their settings, the devices, and `about`: all else it needs."""
+
+    def __init__(self, folder: Path, mesh: Mesh, about: Any) -> None:
+        self.folder, self.devices = folder, list(mesh.devices.flat)
+        self.digest = hashlib.sha256()
+        for package in dsa_jax, pallas_kernels:
+            for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+                self.digest.update(path.read_bytes())
+        libraries = [version(name) for name in ("jax", "jaxlib", "flax")], self.devices[0].client.platform_version
+        settings = sorted(jax.config.values.items()), [os.environ.get(x) for x in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        devices = dict(mesh.shape), [(device.id, device.device_kind) for device in self.devices]
+        self.digest.update(repr((libraries, settings, devices, about)).encode())
+
+    @staticmethod
+    def beside_jaxs(mesh: Mesh, about: Any) -> "Archive | None":
+        """None if JAX's cache is off or remote."""
+        folder = jax.config.values["jax_compilation_cache_dir"]
+        if not jax.config.values["jax_enable_compilation_cache"] or not folder or "://" in str(folder):
+            return None
+        return Archive(Path(folder, "dsa-jax"), mesh, about)
+
+    def has(self, key: Any) -> bool:
+        return self._path(key).exists()
+
+    def load(self, key: Any) -> Compiled | None:
+        try:
+            parts = pickle.loads(zlib.decompress(self._path(key).read_bytes()))
+            return serialize_executable.deserialize_and_load(*parts, self.devices[0].client, self.devices)  # type: ignore[misc]
+        except Exception as error:
+            logger.warning("%s cannot be loaded, so its program is compiled again: %s", self._path(key), error)
+            return None
+
+    def save(self, key: Any, program: Compiled) -> None:
+        try:
+            data = zlib.compress(pickle.dumps(serialize_executable.serialize(program)), 1)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete_on_close=False) as file:
+                file.write(data)
+                file.close()
+                os.replace(file.name, self._path(key))  # So that no other process reads half of it.
+        except (OSError, ValueError, NotImplementedError) as error:
+            logger.warning("A compiled program will not be kept between runs: %s", error)
+
+    def _path(self, key: Any) -> Path:
+        digest = self.digest.copy()
+        digest.update(repr(key).encode())
+        return self.folder / digest.hexdigest()

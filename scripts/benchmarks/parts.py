@@ -1,0 +1,97 @@
+"""Splits the card's time by part of the model, and gives each part's floor."""
+
+import math
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import jax
+from flax import nnx
+
+from benchmarks.kernels import LIMITS
+from dsa_jax.layers.linear import GroupedLinear, Linear
+from dsa_jax.layers.matrix import Matrix
+from dsa_jax.models import Model
+
+PARTS = {  # By kernel name. The first that matches counts.
+    "experts": "routed_matmul|grouped_",
+    "hyper-connections": "hyper_connection|split_matmul",
+    "dense matmuls": "matmul|gemm|nvjet|cutlass|xmma",
+    "attention": "sparse_attention",
+    "indexer logits": "index_logits|gather_pages",
+    "top-k": "top_k",
+    "norms, RoPE, rounding, cache writes": "^rows_",
+    "routing and XLA's fusions": "",
+}
+HEAD = "head and sampler"
+
+
+class Profile:
+    def start(self) -> None:
+        self._folder, options = tempfile.TemporaryDirectory(), jax.profiler.ProfileOptions()
+        options.python_tracer_level = options.host_tracer_level = 0
+        jax.profiler.start_trace(self._folder.name, profiler_options=options)
+
+    def stop(self, whole: bool = False) -> dict[str, float]:
+        """Milliseconds by part: in all, or else for one step. Kernels that run together share that time equally."""
+        jax.profiler.stop_trace()
+        with self._folder as folder:
+            data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        lines = (line for plane in data.planes if "GPU" in plane.name for line in plane.lines)
+        kernels = sorted(
+            (event.start_ns, event.end_ns, _part(event.name, str(dict(event.stats).get("hlo_module"))))
+            for line in lines
+            if line.name.startswith("Stream")
+            for event in line.events
+            if not event.name.startswith(("MemcpyH2D", "MemcpyD2H"))
+        )
+        steps = 1
+        if not whole:  # From the end of one sampler to the end of the last.
+            ends = [i + 1 for i, k in enumerate(kernels[:-1]) if k[2] == HEAD != kernels[i + 1][2]]
+            kernels, steps = kernels[ends[0] : ends[-1]], len(ends) - 1
+        edges = sorted(
+            (time, change, part) for *span, part in kernels for time, change in zip(span, (1, -1), strict=True)
+        )
+        parts, running, before = Counter(), Counter(), 0.0
+        for time, change, part in edges:
+            for name, count in (+running).items():
+                parts[name] += (time - before) * count / running.total() / 1e6 / steps
+            running[part], before = running[part] + change, time
+        return dict(parts.most_common())
+
+
+def _part(kernel: str, program: str) -> str:
+    return HEAD if "sampler" in program else next(part for part, names in PARTS.items() if re.search(names, kernel))
+
+
+def floors(model: Model, tokens: int, requests: int, context: int, experts: float) -> dict[str, float]:
+    """For one step of V4, in milliseconds: the larger of a part's bytes and its arithmetic, at the card's best rates."""
+    config, kind = model.config, jax.devices()[0].device_kind
+    bandwidth, bf16, fp8 = next(limits for name, limits in LIMITS.items() if name in kind)
+    read, work = Counter(), Counter()  # Bytes, and seconds of arithmetic.
+    for path, matrix in nnx.iter_modules(model):
+        if isinstance(matrix, Matrix):
+            size, values = sum(x.nbytes for x in jax.tree.leaves(nnx.state(matrix))), math.prod(matrix.shape)
+            rate = fp8 if matrix.quantised and not isinstance(matrix, GroupedLinear) else bf16
+            part, rows = "hyper-connections" if "mix" in path else "dense matmuls", tokens
+            if not isinstance(matrix, Linear):
+                part, size, rows = (
+                    "experts",
+                    size * experts / matrix.shape[0],
+                    tokens * config.moe.active / matrix.shape[0],
+                )
+            elif path[0] != "layers":
+                part, rows = HEAD, requests
+            read[part] += size
+            work[part] += 2 * rows * values / rate
+    for ratio in config.ratios:
+        rows = config.window + (min(config.indexer.top_k, context // 4) if ratio == 4 else ratio and context // ratio)
+        read["attention"] += requests * rows * 584 + 4 * tokens * config.heads * config.head_dim
+        work["attention"] += 4 * tokens * config.heads * rows * config.head_dim / bf16
+        read["hyper-connections"] += 2 * 2 * tokens * config.streams * config.hidden_size
+        if ratio == 4:
+            read["indexer logits"] += requests * context // 4 * 132
+            work["indexer logits"] += 2 * tokens * config.indexer.heads * config.indexer.dim * context / 4 / fp8
+            read["top-k"] += tokens * context
+    return {part: 1e3 * max(read[part] / bandwidth, work[part]) for part in read}
