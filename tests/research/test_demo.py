@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -35,8 +35,9 @@ def demo():
     """With one size of prefill and of decode, since compiling takes longer than all the rest."""
 
     @cache
-    def started(dtype="auto"):
-        return LLM(dtype=dtype, max_running_requests=1, chunked_prefill_size=128, warmup=False)
+    def started(dtype="auto", layers=5):
+        options = {"max_running_requests": 1, "chunked_prefill_size": 128, "warmup": False}
+        return LLM(dtype=dtype, hf_overrides={"num_hidden_layers": layers}, **options)
 
     yield started
     started.cache_clear()
@@ -147,7 +148,7 @@ def test_the_second_notebook_shows_that_recall_needs_the_indexer(demo, monkeypat
 
 @pytest.mark.parametrize("sizes", [{"PROMPTS": 2, "STEPS": 20}, pytest.param({}, marks=pytest.mark.slow)])
 def test_the_third_notebook_trains_an_indexer(demo, monkeypatch, sizes):
-    names = run_notebook(3, demo, monkeypatch, **sizes)
+    names = run_notebook(3, partial(demo, layers=2 if sizes else 5), monkeypatch, **sizes)
     assert names["losses"][15] < names["losses"][0] / 2
     if not sizes:
         assert names["before"].accuracy["indexer"][1] < 0.5 and names["after"].accuracy["indexer"][1] >= 0.9

@@ -72,10 +72,10 @@ def test_a_dequantised_model_is_the_same_model(start):
 
 @pytest.mark.parametrize(
     ("family", "layers", "selector"),
-    [("v32", 1, research.indexer), case("v4", 2, research.indexer), case("v4", 4, research.dense)],
+    [("v32", 1, research.window), case("v4", 2, research.random), case("v4", 4, research.dense)],
 )
 def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector):
-    # With every expert active, no small step changes a route.
+    # Finite differences need a loss with no jumps: these selectors ignore the weights, and every expert is active.
     overrides = ("num_hidden_layers", layers), *[("num_experts_per_tok", 8)] * (family == "v4")
     model, tokens = start(family, overrides=overrides, load_format="dummy")[1].model, expected(family)["prompt"][:160]
     graph, indexers, others, fixed = nnx.split(model, research.INDEXERS, nnx.Param, ...)
@@ -91,7 +91,6 @@ def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector
         assert not any(leaf.any() for leaf in jax.tree.leaves(grads[1 - own]))
         assert sum(not leaf.any() for leaf in jax.tree.leaves(grads[own])) <= own * layers  # Routers' biases.
 
-        # A step too small to change a selection.
         size = np.sqrt(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(grads[own])))
         step = 5e-4 / size
         ends = [jax.tree.map(lambda p, g, s=s: np.asarray(p) + s * g, (indexers, others), grads) for s in (step, -step)]
