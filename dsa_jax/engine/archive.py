@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import serialize_executable
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
@@ -51,15 +51,15 @@ class Archive:
 
     def load(self, key: Any) -> Compiled | None:
         try:
-            parts = pickle.loads(zlib.decompress(self._path(key).read_bytes()))
-            return serialize_executable.deserialize_and_load(*parts, self.devices[0].client, self.devices)  # type: ignore[misc]
+            data, inputs, outputs = pickle.loads(zlib.decompress(self._path(key).read_bytes()))
+            return deserialize_and_load(data, inputs, outputs, self.devices[0].client, self.devices)
         except Exception as error:
             logger.warning("%s cannot be loaded, so its program is compiled again: %s", self._path(key), error)
             return None
 
     def save(self, key: Any, program: Compiled) -> None:
         try:
-            data = zlib.compress(pickle.dumps(serialize_executable.serialize(program)), 1)
+            data = zlib.compress(pickle.dumps(serialize(program)), 1)
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self.folder, delete_on_close=False) as file:
                 file.write(data)

@@ -1,6 +1,7 @@
 """Compiles each program once, ahead of time or on first use, and keeps the results on disk."""
 
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Compiled, Traced
 from tqdm.auto import tqdm
@@ -93,9 +95,12 @@ class Compiler:
         lowered = self.trace(key, tracer).lower()
 
         def finish() -> Compiled:
-            program = lowered.compile(self._xla_options(key))
-            if archive:
-                archive.save(key, program)
+            if not archive:
+                return lowered.compile(self._xla_options(key))
+            # This keeps it out of JAX's cache, which would hold it again, and whose programs cannot always be saved.
+            with persistent_cache_min_compile_time_secs(math.inf):
+                program = lowered.compile(self._xla_options(key))
+            archive.save(key, program)
             return program
 
         return finish

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -18,12 +20,35 @@ from dsa_jax.server.metrics import Metrics
 _watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
 
 
+class Mailbox:
+    """Wakes the event loop once for a step's tokens. Waking it for each would pass the GIL back and forth."""
+
+    DELAY = 1e-3  # Seconds, in which the driver posts the rest.
+
+    def __init__(self) -> None:
+        self._calls: deque[Callable[[], None]] = deque()
+        self._waking = False
+
+    def post(self, loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        if not self._waking:
+            self._waking = True
+            with suppress(RuntimeError):  # The loop closes before the driver does.
+                loop.call_soon_threadsafe(loop.call_later, self.DELAY, self._empty)
+
+    def _empty(self) -> None:
+        self._waking = False
+        while self._calls:
+            asyncio.get_running_loop().call_soon(self._calls.popleft())
+
+
 @dataclass
 class Places:
-    """One for each open sequence, running or not. Only the event loop touches them."""
+    """One for each open sequence, running or not. Only the event loop counts them."""
 
     size: int
     used: int = 0
+    mailbox: Mailbox = field(default_factory=Mailbox)
 
 
 class Job:
@@ -66,8 +91,7 @@ class Job:
                     raise HTTPException(503 if self._driver.failure else 500, str(error))
 
     def emit(self, result: Delta | Exception) -> None:
-        with suppress(RuntimeError):  # The loop closes before the driver does.
-            self._loop.call_soon_threadsafe(self._arrive, result, time.monotonic())
+        self._places.mailbox.post(self._loop, partial(self._arrive, result, time.monotonic()))
 
     def _arrive(self, result: Delta | Exception, now: float) -> None:
         self._results.put_nowait(result)

@@ -66,7 +66,7 @@ def _part(kernel: str, program: str) -> str:
 
 
 def floors(model: Model, tokens: int, requests: int, context: int, experts: float) -> dict[str, float]:
-    """For one step of V4, in milliseconds: the larger of a part's bytes and its arithmetic, at the card's best rates."""
+    """For one step of V4, in milliseconds: the larger of a part's bytes and its arithmetic, at the card's limits."""
     config, kind = model.config, jax.devices()[0].device_kind
     bandwidth, bf16, fp8 = next(limits for name, limits in LIMITS.items() if name in kind)
     read, work = Counter(), Counter()  # Bytes, and seconds of arithmetic.

@@ -41,7 +41,7 @@ def test_steady_buffers_stay_in_place_and_change_no_result(mesh, monkeypatch):
 
 def test_an_archived_trunk_is_not_traced_again_unless_it_differs_or_is_damaged(tmp_path, caplog):
     def archived(**options):
-        llm = start(**options)
+        llm = start(context_length=512, **options)  # No other test has put this one in JAX's cache.
         catalogue: Catalogue = llm._engine.driver.runner.catalogue
         catalogue.use_archive()
         catalogue.compiler.archive.folder = tmp_path
