@@ -1,0 +1,90 @@
+"""python -m dsa_jax.plan"""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+
+import jax
+from jax.errors import JaxRuntimeError
+
+from dsa_jax.engine.options import Options
+from dsa_jax.plan.chips import CHIPS, FRACTIONS, Topology, memory_fraction
+from dsa_jax.plan.planner import Plan, plan
+from dsa_jax.server.flags import parse_flags
+
+
+def describe(result: Plan) -> Iterator[str]:
+    def row(label: str, value: object) -> str:
+        return f"{label:<22}{value}"
+
+    def gib(count: int) -> str:
+        return f"{count / 2**30:.2f} GiB"
+
+    yield f"It fits {result.topology}." if result.fits else f"It does not fit {result.topology}: {result.reason}."
+    if result.smallest_topology:
+        yield f"The smallest that would is {result.smallest_topology}, with {result.smallest_flags}"
+    elif not result.fits:
+        yield "No usual topology of these chips would hold it with these flags."
+    yield ""
+    yield row("Server flags", result.flags)
+    offered = gib(result.available_bytes)
+    offered += "" if Topology.parse(result.topology).tpu else f", at {FRACTIONS[-1]}={memory_fraction()}"
+    yield row("Devices", result.devices)
+    yield row("On each device", f"{gib(result.bytes_per_device)} of {offered}")
+    yield row("  weights", gib(result.weight_bytes))
+    yield row("  cache", gib(result.cache_bytes))
+    yield row("  scratch", f"{gib(result.scratch_bytes)}, {'as compiled' if result.steps else 'estimated'}")
+    yield row("Back ends", ", ".join(f"{op}: {backend}" for op, backend in result.backends.items()))
+    yield from (row("  on XLA", fallback) for fallback in result.fallbacks)
+    if not result.fits:
+        return
+    each = f" in each of {result.ranks} ranks" if result.ranks > 1 else ""
+    yield row("Tokens in the cache", f"{result.max_total_tokens:,}{each}")
+    yield row("Context length", f"{result.context_length:,}")
+    decode, prefill = (1e3 * result.least_step_seconds[name] for name in ("decode", "prefill"))
+    yield row("Decode step", f"at least {decode:.3g} ms for one request")
+    yield row("Prefill step", f"at least {prefill:.3g} ms for {result.chunked_prefill_size:,} tokens a rank")
+    for name, step in result.steps.items():
+        cache = "updated in place" if step.cache_in_place else "COPIED"
+        yield row(f"Compiled {name}", f"{sum(step.kernels.values())} kernel calls, cache {cache}")
+
+
+def run(argv: Sequence[str] | None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m dsa_jax.plan",
+        description="Say whether a model fits some chips, from its config alone.",
+        epilog="It takes the server's flags too (python -m dsa_jax.serve --help). With none that sizes the mesh, "
+        "it chooses a layout of all the chips.",
+        usage="%(prog)s --model DIR_OR_ID --topology CHIP:SHAPE [--json] [--no-compile] [server flags]",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--topology", required=True, help=f"such as v6e:4x4 or h100:8; chips are {', '.join(CHIPS)}")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--no-compile", action="store_true", help="plan a TPU by arithmetic too, in seconds")
+    own, rest = parser.parse_known_args(argv)
+    flags, _ = parse_flags(rest)
+    if flags.model is None:
+        parser.error("--model is required: a folder with config.json, or a hub id")
+    given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}
+    result = plan(flags.model, own.topology, compile=not own.no_compile, **given)
+    print(json.dumps(asdict(result), indent=2) if own.json else "\n".join(describe(result)))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        run(argv)
+    except (ValueError, OSError, JaxRuntimeError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")  # An accelerator here is left to whoever uses it.
+    logging.getLogger("dsa_jax").addHandler(logging.StreamHandler())
+    logging.getLogger("dsa_jax").propagate = False
+    logging.getLogger("dsa_jax.plan").setLevel(logging.INFO)
+    main()

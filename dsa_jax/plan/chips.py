@@ -1,0 +1,126 @@
+"""The chips that can be planned for, their published limits, and the shapes that they come in."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from jax.experimental import topologies
+
+from dsa_jax.engine.checks import refuse
+from pallas_kernels.dispatch import TPUS
+
+GIB, MIB = 2**30, 2**20
+CUDA_SHARE = 0.996  # Of what nvidia-smi lists, CUDA reports about this much.
+FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+class Chip(NamedTuple):
+    """The limits are those of one device. docs/planning.md names their sources."""
+
+    memory: float
+    bytes_per_second: float
+    flops: float
+    quantised_flops: float  # Our TPU kernels multiply in bfloat16.
+    shapes: list[str]  # The usual ones, smallest first.
+    devices: int = 1
+
+
+_FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
+_SOLID = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8"]
+_CARDS = ["1", "2", "4", "8", "16", "32", "64", "128"]
+CHIPS = {
+    "v5e": Chip(15.75 * GIB, 800 * GIB, 197e12, 197e12, _FLAT),
+    "v5p": Chip(95.73 * GIB, 2765e9, 459e12, 459e12, _SOLID),
+    "v6e": Chip(31.24 * GIB, 1638e9, 918e12, 918e12, _FLAT),
+    "tpu7x": Chip(94.74 * GIB, 7400e9 / 2, 2307e12 / 2, 2307e12 / 2, _SOLID, devices=2),
+    "h100": Chip(81559 * MIB * CUDA_SHARE, 3350e9, 989.5e12, 1979e12, _CARDS),
+    "h200": Chip(143771 * MIB * CUDA_SHARE, 4800e9, 989.5e12, 1979e12, _CARDS),
+}
+MOST_CHIPS = 256
+
+
+@dataclass(frozen=True)
+class Topology:
+    kind: str
+    shape: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Topology":
+        kind, _, shape = str(text).lower().partition(":")
+        if kind not in CHIPS:
+            refuse("topology", text, f"CHIP:SHAPE, such as 'v6e:4x4' or 'h100:8', where CHIP is {', '.join(CHIPS)}")
+        topology, usual = cls(kind, shape), CHIPS[kind].shapes
+        if not re.fullmatch("x".join([r"[1-9][0-9]{0,5}"] * len(usual[0].split("x"))), shape):
+            refuse("topology", text, f"a shape such as '{kind}:{usual[3]}'")
+        if topology.chips > MOST_CHIPS:
+            refuse("topology", text, f"at most {MOST_CHIPS} chips, such as '{kind}:{usual[-1]}'")
+        if topology.tpu and topology.chips > 1 and (topology.sides[0] % 2 or topology.sides[1] % 2):
+            refuse("topology", text, f"one chip, or whole boards of 2x2, such as '{kind}:{usual[3]}'")
+        return topology
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.shape}"
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.kind]
+
+    @property
+    def tpu(self) -> bool:
+        return self.kind in TPUS
+
+    @property
+    def sides(self) -> list[int]:
+        return list(map(int, self.shape.split("x")))
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.sides)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def memory(self) -> int:
+        """What JAX's allocator offers on each device."""
+        return int(self.chip.memory * (1 if self.tpu else memory_fraction()))
+
+    def usual(self) -> list["Topology"]:
+        return [Topology(self.kind, shape) for shape in self.chip.shapes]
+
+    def compile_only_devices(self) -> list[Any]:
+        if not find_spec("libtpu"):
+            raise ValueError(
+                f"compiling for {self} needs libtpu, the TPU compiler: pip install 'dsa-jax[tpu]', "
+                "or use --no-compile to plan by arithmetic"
+            )
+        # Its lock guards a chip, and none is used. Without the other two it prints errors about not finding one.
+        quiet = {
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "TPU_ACCELERATOR_TYPE": "v6e-4",
+        }
+        added = quiet.keys() - os.environ.keys()
+        os.environ.update({name: quiet[name] for name in added})
+        try:
+            board = (1, 1, 1) if self.chips == 1 else (2, 2, 1)
+            return topologies.get_topology_desc(str(self), "tpu", chips_per_host_bounds=board).devices
+        finally:
+            for name in added:
+                del os.environ[name]
+
+
+def memory_fraction() -> float:
+    """The share of a GPU that JAX would take in this environment."""
+    name = next((name for name in FRACTIONS if os.environ.get(name)), None)
+    try:
+        fraction = float(os.environ[name]) if name else 0.75
+    except ValueError:
+        fraction = math.nan
+    if name and not 0 < fraction <= 1:
+        refuse(name, os.environ[name], "a number above 0 and at most 1, such as 0.9")
+    return fraction

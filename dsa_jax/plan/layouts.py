@@ -1,0 +1,28 @@
+"""The ways to lay a model over some devices, best first."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from dsa_jax.config import Config
+from dsa_jax.models.division import check
+from dsa_jax.sharding import Parallel, divisors
+
+MESH_OPTIONS = "tp_size", "dp_size", "ep_size", "enable_dp_attention", "enable_dp_lm_head"
+RANK_DEVICES = 8  # More would repeat the cache and the indexer further, and leave attention too few heads.
+WHOLE_TILE = 256  # A narrower part of an FP4 expert is padded at every call on a TPU.
+
+
+def layouts(config: Config, devices: int) -> Iterator[dict[str, Any]]:
+    """The mesh options that use every device and divide the model. One copy of it comes before several."""
+    for copies in divisors(devices):
+        tp = devices // copies
+        sizes = sorted(divisors(tp), key=lambda size: (size > RANK_DEVICES, abs(size - RANK_DEVICES)))
+        for ranks in [tp // size for size in sizes] if copies == 1 else [1]:
+            # Plain TP exchanges the least.
+            ep = 1 if ranks == 1 and config.moe.width % (tp * WHOLE_TILE) == 0 else math.gcd(tp, config.moe.experts)
+            values = tp, ranks * copies, ep, ranks > 1, ranks > 1 and config.vocab_size % tp != 0
+            with suppress(ValueError):
+                check(config, Parallel(*values))
+                yield dict(zip(MESH_OPTIONS, values, strict=True))

@@ -1,0 +1,195 @@
+"""Starts the engine on paper: the same model, memory plan and programs, with no weights and no accelerator."""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from jax.errors import JaxRuntimeError
+
+from checkpoints_convert.quantisation import declared
+from dsa_jax import checkpoint, models
+from dsa_jax.batch import PAGE_SIZE
+from dsa_jax.config import Config, MlaConfig, V4Config
+from dsa_jax.engine import memory
+from dsa_jax.engine.blueprint import Blueprint
+from dsa_jax.engine.catalogue import Catalogue
+from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.options import Options
+from dsa_jax.engine.scheduler import Limits
+from dsa_jax.plan import costs, steps
+from dsa_jax.plan.chips import Topology
+from dsa_jax.plan.layouts import MESH_OPTIONS, layouts
+from dsa_jax.plan.steps import Step
+from dsa_jax.sharding import make_mesh
+from pallas_kernels import dispatch
+
+logger = logging.getLogger(__name__)
+
+ENDLESS = 2**60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Bytes are those of one device, and tokens and requests those of one rank. See docs/planning.md."""
+
+    fits: bool
+    topology: str
+    flags: str
+    devices: int
+    ranks: int
+    bytes_per_device: int
+    available_bytes: int
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    max_total_tokens: int
+    context_length: int
+    max_running_requests: int
+    chunked_prefill_size: int
+    backends: dict[str, str]
+    fallbacks: list[str]
+    least_step_seconds: dict[str, float]
+    steps: dict[str, Step] = field(default_factory=dict)
+    reason: str | None = None
+    smallest_topology: str | None = None
+    smallest_flags: str | None = None
+
+
+def plan(model: str | os.PathLike, topology: str, *, compile: bool = True, **options: Any) -> Plan:
+    """`options` are those of `LLM`. If none describes the mesh, a layout of all the chips is chosen."""
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Before JAX can load libtpu, which would ask a cloud service where it is.
+    target, asked = Topology.parse(topology), Options(**options)
+    if asked.kernel_backend == ("gpu" if target.tpu else "tpu"):
+        refuse("kernel_backend", asked.kernel_backend, f"'auto' or 'xla' on {target}")
+    if (needed := asked.parallel.devices) > target.devices:
+        advice = f"sizes that need at most the {target.devices} devices of {target}; these need {needed}"
+        refuse("tp_size", asked.tp_size, advice)
+    with dispatch.assume(target.kind):
+        planner = _Planner(model, asked)
+        tried = [asked] if options.keys() & set(MESH_OPTIONS) else planner.layouts(target)
+        found = planner.first_fit(tried, target)
+        result = planner.report(found or tried[0], target, compile)
+        if result.fits:
+            return result
+        least = target.devices + 1 if found else 1  # If only a compiled step was too large, so it would be on fewer.
+        for other in target.usual():
+            if other.devices >= least and (fit := planner.first_fit(planner.layouts(other), other)):
+                return replace(result, smallest_topology=str(other), smallest_flags=flags_of(fit))
+        return result
+
+
+class _Planner:
+    def __init__(self, model: str | os.PathLike, asked: Options) -> None:
+        blueprint = Blueprint(model, replace(asked, load_format="dummy"))
+        self.asked, self.folder = asked, blueprint.folder
+        # Unlike dummy weights, a checkpoint's stay quantised whatever the dtype.
+        self.quantisation = None if asked.load_format == "dummy" else declared(blueprint.raw)
+        one_device = {name: getattr(Options, name) for name in (*MESH_OPTIONS, "enable_dsa_prefill_context_parallel")}
+        self.whole = self.build(self.laid(one_device))
+        self.weights = memory.weight_bytes(self.whole)
+        # What no amount of memory would mend is an error, and not a misfit.
+        memory.plan(self.whole, replace(asked, mem_fraction_static=None), on_cpu=False, free=ENDLESS)
+
+    def laid(self, layout: dict[str, Any]) -> Options:
+        return replace(self.asked, **layout, nnodes=1, node_rank=0, dist_init_addr=None)
+
+    def layouts(self, topology: Topology) -> list[Options]:
+        return [self.laid(layout) for layout in layouts(self.whole.config, topology.devices)]
+
+    def build(self, options: Options, **overrides: Any) -> models.Model:
+        overrides = {**(options.hf_overrides or {}), **overrides}
+        dtype = "auto" if self.quantisation and options.dtype == "bfloat16" else options.dtype
+        model = Blueprint(
+            self.folder, replace(options, load_format="dummy", dtype=dtype, hf_overrides=overrides)
+        ).build()
+        if self.quantisation and dtype == "float32":
+            checkpoint.quantise_as_published(model, self.quantisation)
+        return model
+
+    def first_fit(self, tried: Iterable[Options], topology: Topology) -> Options | None:
+        """A model is slow to build, so the whole one stands in for it, unless its head would be cut differently."""
+        for options in tried:
+            if self.weights < options.tp_size * topology.memory:
+                model = self.build(options) if options.enable_dp_lm_head else self.whole
+                if isinstance(_limits(model, options, topology), Limits):
+                    return options
+        return None
+
+    def report(self, options: Options, topology: Topology, compile: bool) -> Plan:
+        model = self.whole if options.parallel == self.whole.parallel else self.build(options)
+        limits, reason = _limits(model, options, topology), None
+        if isinstance(limits, str):  # Count what it would need with the pool that was asked for, or one page.
+            least = replace(options, mem_fraction_static=None, max_total_tokens=options.max_total_tokens or PAGE_SIZE)
+            limits, reason = memory.plan(model, least, on_cpu=False, free=ENDLESS), limits
+        mesh: Any = options.parallel.mesh
+        short = self.build(options, num_hidden_layers=_layers_of_every_kind(model.config))
+        backends, fallbacks = steps.backends(Catalogue(short, mesh, limits, options))
+
+        compiled: dict[str, Step] = {}
+        if compiling := compile and topology.tpu and not reason:
+            mesh = make_mesh(options.parallel, topology.compile_only_devices())
+        catalogue, scratch = Catalogue(model, mesh, limits, options), costs.working_bytes(model, limits)
+        if compiling:
+            logger.info("By arithmetic it fits, with %s. Add --no-compile to stop at that", flags_of(options))
+            try:
+                compiled = steps.compile_steps(catalogue)
+                scratch = max(s.scratch_bytes for s in compiled.values()) + sum(s.code_bytes for s in compiled.values())
+            except JaxRuntimeError as error:
+                if not str(error).startswith("RESOURCE_EXHAUSTED") or "hbm" not in str(error).lower():
+                    raise
+                reason = f"the compiler says: {str(error).splitlines()[0]}"
+        weights, caches = memory.weight_bytes(model, options.parallel), steps.device_bytes(catalogue.state)
+        if not reason and weights + caches + scratch > topology.memory:
+            reason = "a step needs more than the engine sets aside for it; use a smaller max_total_tokens"
+        return Plan(
+            fits=not reason,
+            topology=str(topology),
+            flags=flags_of(options),
+            devices=options.parallel.devices,
+            ranks=options.parallel.ranks,
+            bytes_per_device=weights + caches + scratch,
+            available_bytes=topology.memory,
+            weight_bytes=weights,
+            cache_bytes=caches,
+            scratch_bytes=scratch,
+            max_total_tokens=0 if reason else limits.pages * limits.page_size,
+            context_length=0 if reason else limits.context,
+            max_running_requests=limits.slots,
+            chunked_prefill_size=limits.chunk,
+            backends=backends,
+            fallbacks=fallbacks,
+            least_step_seconds=costs.least_seconds(model, limits, topology.chip),
+            steps=compiled,
+            reason=reason,
+        )
+
+
+def _limits(model: models.Model, options: Options, topology: Topology) -> Limits | str:
+    """Or why the engine would not start."""
+    try:
+        return memory.plan(model, options, on_cpu=False, free=topology.memory)
+    except ValueError as error:
+        return str(error)
+
+
+def _layers_of_every_kind(config: Config) -> int:
+    """The rest choose the same back ends, and take long to trace."""
+    assert isinstance(config, MlaConfig | V4Config)
+    marks = (config.ratios, config.hash_layers) if isinstance(config, V4Config) else (config.dense_layers,)
+    kinds = list(zip(config.shared_indexers, *marks, strict=False))[: config.num_layers]
+    return 1 + max(map(kinds.index, kinds))
+
+
+def flags_of(options: Options) -> str:
+    """The server's flags for these options."""
+    words = []
+    for option in fields(options):
+        value, flag = getattr(options, option.name), "--" + option.name.replace("_", "-")
+        if option.name != "warmup" and (value != option.default or option.name == "tp_size"):
+            text = json.dumps(dict(value)) if option.metadata["kind"] is dict else str(value)
+            words += [flag] if value is True else [flag, text]
+    return shlex.join(words)

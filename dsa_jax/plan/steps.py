@@ -1,0 +1,67 @@
+"""What the engine's own programs say: each op's back end when they are traced, and their memory when compiled."""
+
+import logging
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import jax
+from jax.stages import Compiled
+
+from dsa_jax.engine.catalogue import Catalogue
+
+logger = logging.getLogger(__name__)
+
+FOLDERS = {"routed_matmul": "grouped_matmul", "few_rows_matmul": "matmul"}  # Other ops have their folder's name.
+
+
+@dataclass(frozen=True)
+class Step:
+    """A compiled step, on one device."""
+
+    tokens: int
+    scratch_bytes: int
+    code_bytes: int
+    cache_in_place: bool
+    kernels: dict[str, int]  # Calls of each.
+    compile_cpu_seconds: float
+
+
+def device_bytes(arrays: object) -> int:
+    """Each has a leading rank axis."""
+    return sum(x.size // len(x) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def backends(catalogue: Catalogue) -> tuple[dict[str, str], list[str]]:
+    """Each folder's kernel, if any call takes it, and the reasons of the calls that could not."""
+    for key in catalogue.decodes[0], catalogue.decodes[-1], catalogue.prefills[-1]:
+        catalogue.trace(key)
+    choices = sorted(catalogue.compiler._logged, key=lambda choice: (choice.backend != "xla", choice))
+    chosen = {FOLDERS.get(op, op): str(backend) for op, backend, _ in choices}
+    fallbacks = [f"{op}: {why}" for op, backend, why in choices if backend == "xla" and why != "asked for"]
+    return dict(sorted(chosen.items())), fallbacks
+
+
+def compile_steps(catalogue: Catalogue) -> dict[str, Step]:
+    """The largest of each kind."""
+    steps = {}
+    for name, key in ("decode", catalogue.decodes[-1]), ("prefill", catalogue.prefills[-1]):
+        logger.info("Compiling a %s step of %d tokens, which takes minutes for a whole model", name, key.tokens)
+        began = time.process_time()
+        steps[name] = _measure(catalogue, catalogue.compiled(key), key.tokens, began)
+    return steps
+
+
+def _measure(catalogue: Catalogue, compiled: Compiled, tokens: int, began: float) -> Step:
+    memory, text = compiled.memory_analysis(), compiled.as_text() or ""
+    assert memory is not None
+    kernels = Counter(re.findall(r'%([a-z_]+)\S* = .*custom_call_target="tpu_custom_call"', text))
+    return Step(
+        tokens=tokens,
+        scratch_bytes=memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        code_bytes=memory.generated_code_size_in_bytes,
+        cache_in_place=memory.alias_size_in_bytes >= device_bytes(catalogue.state["caches"]),
+        kernels=dict(sorted(kernels.items())),
+        compile_cpu_seconds=round(time.process_time() - began, 1),
+    )
