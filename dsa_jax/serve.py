@@ -13,7 +13,8 @@ from jax.errors import JaxRuntimeError
 from dsa_jax.engine.blueprint import DEMO
 from dsa_jax.engine.checks import check_integer
 from dsa_jax.engine.engine import Engine
-from dsa_jax.server.app import create_app
+from dsa_jax.server.addresses import check_reach
+from dsa_jax.server.app import Role, create_app
 from dsa_jax.server.flags import parse_flags
 
 logger = logging.getLogger("dsa_jax")
@@ -37,14 +38,19 @@ def serve(argv: Sequence[str] | None) -> None:
     if options.node_rank:
         Engine(flags.model, options)  # It follows the first host, serves no HTTP, and exits.
     with reserve(flags.host, flags.port) as listener:
-        engine = Engine(flags.model, options)
+        role = Role(
+            flags.disaggregation_mode, flags.prefill_url, flags.disaggregation_timeout, listener.getsockname()[0]
+        )
+        for url in role.prefill_urls:
+            check_reach(role.ip, url)
+        engine = Engine(flags.model, options, transfers=role.mode != "null")
         with closing(engine.driver):
             name = flags.served_model_name or flags.model or DEMO
             _ = engine.chat  # Its files are read now, so that a fault in them is not blamed on a request.
             if options.warmup:
                 with suppress(ValueError):  # A request that needs it will be told why there is none.
                     _ = engine.vocabulary
-            app = create_app(engine, name, flags.api_key, flags.max_queued_requests)
+            app = create_app(engine, name, flags.api_key, flags.max_queued_requests, role)
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
             # A second Ctrl-C cancels the open requests, and each would log a traceback.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)

@@ -13,11 +13,12 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
 
 from dsa_jax import cache
-from dsa_jax.engine import drafting, programs, snapshots, steady
+from dsa_jax.engine import drafting, parcels, programs, snapshots, steady
 from dsa_jax.engine.archive import Archive
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import SamplerInput, TrunkInput, VerifierInput
+from dsa_jax.engine.parcels import Parcel
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models.base import Model
@@ -35,7 +36,7 @@ class DraftAfter:
     layout: TrunkInput
 
 
-type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | str
+type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | Parcel | str
 
 SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
 SAVE, RESTORE = "save", "restore"
@@ -96,6 +97,10 @@ class Catalogue:
         if depth:
             self.serving += map(DraftAfter, trunks)
             self.serving += [DRAFT + SAVE, DRAFT + RESTORE] if limits.snapshots else []
+        self.declared = model.caches()
+        sizes = parcels.buckets(self.declared, limits.parcel) if limits.parcel else []
+        self.parcels = [Parcel(pages, incoming) for pages in sizes for incoming in (False, True)]
+        self.serving += self.parcels
         self.keys: list[Key] = [*self.serving, TILE_LOGITS, *(replace(trunk, selections=True) for trunk in trunks)]
 
         slots = limits.slots + 1
@@ -181,6 +186,13 @@ class Catalogue:
             case SamplerInput():
                 arrays = newest, seen, result_of(self.decodes[0], 2), self._abstract((key.size,))
                 return trace(partial(programs.sampler, layout=key), self.head, *arrays, donate=[0, 1])
+            case Parcel(pages, incoming):
+                arrays = caches, self.state[DRAFT + "caches"], self._abstract((pages or 1,))
+                how: dict[str, Any] = {"trees": [tree for tree, _ in self.trees.values()], "pages": pages}
+                if not incoming:
+                    return trace(partial(parcels.pack, **how), self.head, *arrays)
+                parcel = [self._abstract(x.shape, x.dtype) for x in parcels.shapes(self.declared, pages)]
+                return trace(partial(parcels.unpack, **how), self.head, *arrays, parcel, donate=[0, 1])
             case TileOf():
                 take = partial(programs.take_tile, rows=self.tile_rows)
                 return trace(take, self.head, hidden_of(key.layout), scalar)

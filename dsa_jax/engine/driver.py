@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -54,6 +54,22 @@ class Driver:
         self._inbox.put(partial(done.set_result, None))
         return done
 
+    def call[T](self, work: Callable[[], T]) -> T:
+        """Runs `work` between two steps, and waits for it."""
+        done: Future[T] = Future()
+
+        def command() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._inbox.put(command)
+        while not wait([done], timeout=1).done:
+            if self.failure:
+                raise RuntimeError(self.failure)
+        return done.result()
+
     def close(self) -> None:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:  # The garbage collector can call this on any thread.
@@ -82,14 +98,17 @@ class Driver:
 
     def _loop(self) -> None:
         launched: Step | None = None
+        idle = True  # Open requests may all be waiting for another server.
         while True:
-            while not self._inbox.empty() or not (launched or self._open):
-                command = self._inbox.get()
+            while idle or not self._inbox.empty():
+                command, idle = self._inbox.get(), False
                 if command is None:
                     return
                 command()
+                del command  # It may hold device arrays.
             pieces = self.ranks.schedule()
             previous, launched = launched, self.runner.launch(pieces) if pieces else None
+            idle = not (previous or launched)
             if previous:
                 self._deliver(previous)
                 del previous

@@ -16,6 +16,7 @@ from dsa_jax.engine.compiler import keep_programs_on_disk
 from dsa_jax.engine.device import Device
 from dsa_jax.engine.driver import Driver, Listener
 from dsa_jax.engine.hosts import Hosts
+from dsa_jax.engine.identity import identify
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.outputs import Emit, Generation, Probing, is_constrained
 from dsa_jax.engine.prefix_cache import extend_keys, first_key
@@ -41,7 +42,8 @@ class Engine:
     On a host other than the first it is never made: the constructor follows that host, and then exits.
     """
 
-    def __init__(self, model: str | os.PathLike | None, options: Options) -> None:
+    def __init__(self, model: str | os.PathLike | None, options: Options, transfers: bool = False) -> None:
+        """With `transfers`, it can exchange requests' state with another server."""
         blueprint = Blueprint(model, options)
         self.options, self.config, self._folder = options, blueprint.config, blueprint.folder
         if self._folder is None:
@@ -58,7 +60,7 @@ class Engine:
         hosts = Hosts(options)
         try:
             hosts.join(blueprint.raw)
-            device = self._load(blueprint, hosts)
+            device = self._load(blueprint, hosts, transfers)
             if not hosts.leads:
                 hosts.follow(device)
         except BaseException:
@@ -72,7 +74,7 @@ class Engine:
             device.announce, hosts.on_loss = partial(hosts.announce, keys=device.catalogue.keys), self.driver.fail
             atexit.register(self.driver.close)  # Before JAX's own, which waits for the other hosts.
 
-    def _load(self, blueprint: Blueprint, hosts: Hosts) -> Device:
+    def _load(self, blueprint: Blueprint, hosts: Hosts, transfers: bool) -> Device:
         options, mesh = self.options, make_mesh(self.options.parallel, hosts.devices())
         if options.kernel_backend == "gpu" and (obstacle := device_obstacle()):
             refuse("kernel_backend", "gpu", f"'auto' or 'xla', since {obstacle}")
@@ -80,8 +82,9 @@ class Engine:
             refuse("kernel_backend", "tpu", f"'auto' or 'xla', since {obstacle}")
         keep_programs_on_disk()
         network = blueprint.build()
-        limits = memory.plan_for(network, options, mesh, hosts.gather)
+        limits = memory.plan_for(network, options, mesh, hosts.gather, transfers)
         blueprint.fill(network, mesh)
+        self.identity = identify(network, blueprint.raw, options) if transfers else {}
         catalogue = Catalogue(network, mesh, limits, options)
         catalogue.trace(catalogue.decodes[0])  # Even with no warm-up, this logs the back ends and finds their refusals.
         accelerated = mesh.devices.flat[0].platform != "cpu"
@@ -147,6 +150,13 @@ class Engine:
         if probe == "selections" and (indexer := getattr(self.config, "indexer", None)):
             request.max_chunk = max(1, memory.SELECTION_BYTES // (4 * indexer.top_k * self.config.num_layers))
         return {request: Probing(request, emit)}
+
+    def prefilling(self, prompt: Any, params: SamplingParams, score: bool) -> Request:
+        """A request that computes its prompt for another server, and keeps its state until it is aborted."""
+        ids, keys = self.ids(prompt, generating=False), [first_key(params.cache_salt)]
+        cacheable = 0 if self.options.disable_radix_cache else len(ids)
+        extend_keys(keys, ids[:cacheable], self.limits.page_size, self.limits.depth > 0)
+        return Request(ids, len(ids) + 1, params, probe="state", score_prompt=score, cacheable=cacheable, keys=keys)
 
     def _cacheable(self, ids: list[int], limit: int, tools: Tools | None) -> int:
         if self.options.disable_radix_cache:

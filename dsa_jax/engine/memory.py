@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from dsa_jax import cache, checkpoint, models
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.config import MlaConfig, V4Config
-from dsa_jax.engine import snapshots
+from dsa_jax.engine import parcels, snapshots
 from dsa_jax.engine.checks import refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.programs import LOGITS_TILE
@@ -65,17 +65,19 @@ def scratch_bytes(model: Model, tokens: int, slots: int, depth: int = 0) -> int:
     return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
 
 
-def plan_for(model: Model, options: Options, mesh: Mesh, gather: Callable[[int], list[int]]) -> Limits:
+def plan_for(
+    model: Model, options: Options, mesh: Mesh, gather: Callable[[int], list[int]], transfers: bool = False
+) -> Limits:
     """By the fullest device of any host. A device that does not report its memory gets a CPU's modest sizes."""
     stats = [device.memory_stats() or {} for device in mesh.local_devices]
     if on_cpu := mesh.local_devices[0].platform == "cpu" or not stats[0].get("bytes_limit"):
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(stats)
     else:
         free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)
-    return plan(model, options, on_cpu=on_cpu, free=min(gather(free)))
+    return plan(model, options, on_cpu=on_cpu, free=min(gather(free)), transfers=transfers)
 
 
-def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
+def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: bool = False) -> Limits:
     """`free` is each device's free memory before the weights are loaded. It holds the whole of its rank's caches."""
     config, declared = model.config, model.caches()
     if options.context_length and options.context_length > config.max_positions:
@@ -105,6 +107,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
     scratch = step * activation_bytes(model) if on_cpu else scratch_bytes(model, step, slots, depth)
     scratch += models.exchange_bytes(config, model.precision, options.parallel, step)
+    parcel = parcels.most_pages(declared, _pages(chunk)) if transfers else 0
+    scratch += parcels.device_bytes(declared, parcel) if transfers else 0
     room = (free - weights - per_request - scratch) // page - 1
     summary = f"weights {_size(weights)}, state of {slots} requests {_size(per_request)}, scratch {_size(scratch)}"
     if room < 1:
@@ -139,7 +143,7 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int) -> Limits:
     pool = f"pool of {tokens} tokens {_size(pages * page)}"
     pool += f"; state and pool include {saved} snapshots {_size(saved * snapshot)}" if saved else ""
     logger.info("Memory on each device: %s, %s; context length %d", summary, pool, context)
-    return Limits(PAGE_SIZE, pages=pages, slots=slots, chunk=chunk, context=context, snapshots=saved, depth=depth)
+    return Limits(PAGE_SIZE, pages, slots, chunk, context, snapshots=saved, depth=depth, parcel=parcel)
 
 
 def _pages(tokens: float) -> int:

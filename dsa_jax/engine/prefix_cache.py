@@ -49,10 +49,10 @@ class PrefixCache:
         """Pages that are empty or can be evicted."""
         return self.pages.size - len(self.users)
 
-    def match(self, keys: Sequence[bytes]) -> Hit:
+    def match(self, keys: Sequence[bytes], rings: bool = True) -> Hit:
         """`keys` are those of a prompt's first page, its first two, and so on."""
         pages = [self.page_of[key] for key in takewhile(self.page_of.__contains__, keys)]
-        if not self.snapshots.size:
+        if not (rings and self.snapshots.size):
             return Hit(pages, 0, len(pages))
         depth = next((n for n in range(len(pages), 0, -1) if keys[n - 1] in self.snapshot_of), 0)
         return Hit(pages[:depth], depth and self.snapshot_of[keys[depth - 1]], len(pages))

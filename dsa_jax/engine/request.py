@@ -1,14 +1,14 @@
 """A request, as the scheduler sees it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from dsa_jax.engine.prefix_cache import Hit
 from dsa_jax.engine.sampling_params import SamplingParams
 
-type Probe = Literal["logits", "selections"]
+type Probe = Literal["logits", "selections", "state"]  # The last reports only progress, to a prefill server.
 
 
 class Constraint(Protocol):
@@ -33,6 +33,7 @@ class Request:
     score_prompt: bool = False  # Report the log-probability of each prompt token but the first.
     cacheable: int = 0  # How many of its tokens the prefix cache may keep. With none, it does not read it either.
     keys: list[bytes] = field(default_factory=list)  # If any, those of its first 0, 1, 2 and more pages.
+    remote: Callable[["Request"], object] | None = None  # Starts a `fetch`, each time that it is admitted.
 
     prompt_length: int = field(init=False)
     unread: int = 0  # Launched steps that will sample: one token each, and any drafts that they accept.
@@ -42,6 +43,7 @@ class Request:
     scored: int = 0  # Prompt tokens that launched steps will score. A pre-emption keeps it.
     cached_tokens: int | None = None  # Prompt tokens that it found cached when it first ran.
     hit: Hit | None = None  # What it starts from, until its first piece is scheduled.
+    fetch: object = None  # If any, another server is filling its pages, and it does not run.
     fork: int = 0  # The pages that it shares with an earlier prompt. A third is likely to share as many.
     published: int = 0  # Its pages that are in the prefix cache.
     rank: int = 0  # Its DP rank, once it has been given one.
@@ -58,7 +60,7 @@ class Request:
     @property
     def remaining(self) -> int:
         """Tokens still to run. The very last token is sampled but never run."""
-        return self.length - self.computed if self.length < self.limit else 0
+        return self.length - self.computed if self.length < self.limit and not self.fetch else 0
 
     def append(self, token: int, extra: bool = False) -> None:
         """An `extra` token is not the first of its step: it follows an accepted draft."""

@@ -91,10 +91,9 @@ class Runner:
         self.steps += 1  # Two can be unread at once.
         hidden = f"hidden {self.steps % 2}" if "logits" in probes else "hidden" if scoring or self.depth else None
 
-        overdue = [
-            (p.request.rank, slot, snapshot) for p in pieces if p.overdue for snapshot, slot in p.overdue.items()
-        ]
-        self._copy(SAVE, "caches", "snapshots", overdue)
+        for piece in pieces:
+            if piece.overdue:
+                self.save(piece.request.rank, piece.overdue)
         restores = [(p.request.rank, p.hit.snapshot, p.request.slot) for p in pieces if p.hit and p.hit.snapshot]
         self._copy(RESTORE, "snapshots", "caches", restores)
         state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
@@ -148,6 +147,10 @@ class Runner:
             if piece.request.probe:
                 yield from ((piece.request, rows) for rows in self._probe(step, first, piece))
 
+    def save(self, rank: int, slots: dict[int, int]) -> None:
+        """Takes snapshots between steps. `slots` has the slot of each."""
+        self._copy(SAVE, "caches", "snapshots", [(rank, slot, snapshot) for snapshot, slot in slots.items()])
+
     def _sample(self, sampled: list[list[Piece]]) -> Array:
         catalogue, requests = self.catalogue, [piece.request for some in sampled for piece in some]
         samplers: Sequence[SamplerInput] = catalogue.samplers
@@ -180,6 +183,9 @@ class Runner:
                 self._run(part + key, ["head", part + source, part + target, pairs], [part + target])
 
     def _probe(self, step: Step, first: int, piece: Piece) -> Iterator[Rows]:
+        if piece.request.probe == "state":
+            yield Rows(piece.start, piece.end, None)
+            return
         rank, count = piece.request.rank, piece.end - piece.start
         if piece.request.probe == "selections":
             chosen = {layer: np.asarray(x)[rank, first : first + count] for layer, x in step.selections.items()}

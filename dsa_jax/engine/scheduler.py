@@ -23,6 +23,7 @@ class Limits:
     context: int
     snapshots: int = 0
     depth: int = 0  # Drafts for each decoding request.
+    parcel: int = 0  # Most pages that go to or from another server at once.
 
     @property
     def step_tokens(self) -> int:
@@ -70,6 +71,23 @@ class Scheduler:
         else:
             del self.waiting[request]
 
+    def resume(self, request: Request, cached_tokens: int) -> None:
+        """Its fetch has brought everything. Its last token runs again here, for its logits."""
+        request.fetch, request.computed = None, request.length - 1
+        if request.cached_tokens is None:
+            request.cached_tokens = cached_tokens
+        if request.cacheable:
+            self._unpublished[request] = {}
+
+    def recall(self, request: Request) -> None:
+        """Its fetch has failed, so it goes first in line to be computed here."""
+        request.remote = None
+        self._requeue(request)
+
+    def take_overdue(self) -> dict[int, int]:
+        overdue, self._overdue = self._overdue, {}
+        return overdue
+
     def flush(self) -> None:
         """Running requests keep their pages, but leave none behind."""
         self.publish()
@@ -92,11 +110,11 @@ class Scheduler:
         prefilling = (request for request in self.running.copy() if request.remaining and request not in decoding)
         budget = min(self.limits.chunk, self.limits.step_tokens - sum(piece.size for piece in pieces))
         while budget and (request := next(prefilling, None) or self._admit()):
-            count = min(request.remaining, budget, request.max_chunk or budget)
-            pieces.append(self._advance(request, count))
-            budget -= count
+            if count := min(request.remaining, budget, request.max_chunk or budget):
+                pieces.append(self._advance(request, count))
+                budget -= count
         if pieces and self._overdue:
-            pieces[0], self._overdue = pieces[0]._replace(overdue=self._overdue), {}
+            pieces[0] = pieces[0]._replace(overdue=self.take_overdue())
         return pieces
 
     def _advance(self, request: Request, count: int) -> Piece:
@@ -163,7 +181,13 @@ class Scheduler:
         return request.keys[1 : 1 + (request.length - 1) // self.limits.page_size]
 
     def _match(self, request: Request) -> Hit:
-        return self.cache.match(self._readable(request))
+        return self.cache.match(self._readable(request), rings=not request.remote)
+
+    def _is_coming(self, request: Request) -> bool:
+        """Whether another's fetch brings some of its prefix. That can take long, so others may pass it meanwhile."""
+        keys = self._readable(request) if request.remote else []
+        firsts = ((other, other.published) for other in self.running if other.fetch)
+        return any(n < len(keys) and [keys[n]] == other.keys[n + 1 : n + 2] for other, n in firsts)
 
     def _will_improve(self, request: Request, hit: Hit) -> bool:
         """Whether this step already computes more of its prefix, as when a batch asks about one document."""
@@ -186,7 +210,7 @@ class Scheduler:
 
     def _admit(self) -> Request | None:
         """Start the first in line if all its present tokens fit. What it may yet generate is not reserved."""
-        request = next(iter(self.waiting), None)
+        request = next((request for request in self.waiting if not self._is_coming(request)), None)
         # One that was just pre-empted cannot be recomputed until the host has read its last token.
         if request is None or request.unread or not self.slots.free:
             return None
@@ -201,16 +225,21 @@ class Scheduler:
         request.computed = len(hit.pages) * self.limits.page_size
         if hit.snapshot:
             self.cache.rate_snapshot(request.keys[len(hit.pages)], useful=True)
-        if request.cached_tokens is None:
+        if request.remote:
+            request.remote(request)
+        elif request.cached_tokens is None:
             request.cached_tokens = request.computed
         self.running.append(request)
         return request
 
     def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self.preemptions += 1
+
+    def _requeue(self, request: Request) -> None:
         self._release(request)
         self.add(request)
         self.waiting.move_to_end(request, last=False)
-        self.preemptions += 1
 
     def _release(self, request: Request) -> None:
         if request in self._unpublished:
@@ -223,4 +252,4 @@ class Scheduler:
         self.slots.give_back([request.slot])
         del request.pages[:]
         request.slot = request.computed = 0
-        request.drafted = False
+        request.drafted, request.fetch = False, None

@@ -5,9 +5,9 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -31,8 +31,22 @@ MAX_QUEUED_REQUESTS = 4096
 LARGE_BODY_BYTES = 2**18
 
 
+@dataclass(frozen=True)
+class Role:
+    """A server's part when prefill and decode are apart. `ip` is the address that it listens on."""
+
+    mode: Literal["null", "prefill", "decode"] = "null"
+    prefill_urls: Sequence[str] = ()
+    timeout: float = 30
+    ip: str = "127.0.0.1"
+
+
 def create_app(
-    engine: Engine, name: str, api_key: str | None = None, max_queued_requests: int = MAX_QUEUED_REQUESTS
+    engine: Engine,
+    name: str,
+    api_key: str | None = None,
+    max_queued_requests: int = MAX_QUEUED_REQUESTS,
+    role: Role = Role(),
 ) -> FastAPI:
     app, created, driver = FastAPI(openapi_url=None), int(time.time()), engine.driver
     metrics = Metrics(driver.ranks)
@@ -41,6 +55,19 @@ def create_app(
     large_bodies = ThreadPoolExecutor(2, "dsa-jax large bodies")
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
+    new_job, prefills = partial(Job, driver, places, metrics), None
+    if role.mode != "null":  # Only then is `jax.experimental.transfer` needed.
+        from dsa_jax.server.decode import Prefills
+        from dsa_jax.server.peer import Peer
+        from dsa_jax.server.prefill import PrefillServer
+
+        if role.mode == "decode":
+            prefills = Prefills(
+                engine, metrics, [Peer(url, role.ip, api_key, role.timeout) for url in role.prefill_urls]
+            )
+        else:
+            for path, route in PrefillServer(engine, metrics, new_job, role.timeout).routes.items():
+                app.add_route(path, route, ["POST"])
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(ValueError)
@@ -61,13 +88,16 @@ def create_app(
 
     async def generate(kind: Callable[[Engine, str, Any], Exchange], http: Request) -> Response:
         check_alive()
-        job = Job(driver, places, metrics)
+        job = new_job()
         try:
             job.hold(1)
             body = await read_body(http)
             exchange = await work_on(body, lambda: kind(engine, name, loads("the body", body)))
             job.hold(exchange.sequences)
-            job.start(await work_on(body, partial(exchange.requests, job.emit)), http.receive)
+            requests = await work_on(body, partial(exchange.requests, job.emit))
+            if prefills:
+                prefills.attach(requests)
+            job.start(requests, http.receive)
         except BaseException:
             job.hold(0)
             raise
@@ -123,13 +153,19 @@ def create_app(
         chosen = {"context_length": limits.context, "max_total_tokens": limits.pages * limits.page_size}
         sharing = engine.options.dp_size if engine.options.enable_dp_attention else 1
         chosen |= {"max_running_requests": limits.slots * sharing, "chunked_prefill_size": limits.chunk * sharing}
-        server = {"served_model_name": name, "max_queued_requests": max_queued_requests}
+        server = {
+            "served_model_name": name,
+            "max_queued_requests": max_queued_requests,
+            "disaggregation_mode": role.mode,
+        }
         return json_response(options | chosen | server | {"internal_states": [load(driver.ranks)]})
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
         check_alive()
         await asyncio.wrap_future(driver.flush())
+        if prefills:
+            await asyncio.to_thread(prefills.flush)
         return json_response({"status": "ok", "message": "the prefix cache is empty"})
 
     @app.get("/metrics")

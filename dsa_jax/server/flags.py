@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, NoReturn
 
-from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.checks import check_number, refuse
 from dsa_jax.engine.options import Options
-from dsa_jax.server.app import MAX_QUEUED_REQUESTS
+from dsa_jax.server.addresses import split_url
+from dsa_jax.server.app import MAX_QUEUED_REQUESTS, Role
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ _KERNELS = "our own kernels are used; --kernel-backend chooses among them"
 _BUCKETS = "every step is a compiled XLA program, for any batch up to --max-running-requests"
 _PARSERS = "replies are always parsed, in the syntax of the checkpoint's own format"
 _COLLECTIVES = "devices exchange data through XLA's collectives"
+_TRANSFER = "state moves between servers by jax.experimental.transfer, over TCP"
 _SPARSE = ["auto", "flashmla_sparse", "flashmla_kv", "flashmla_auto", "fa3", "tilelang", "aiter", "trtllm"]
 _ATTENTION = ["dsa", "dsv4", "fa3", "fa4", "flashinfer", "flashmla", "triton", "trtllm_mla", "cutlass_mla", "aiter"]
 FOREIGN = {
@@ -81,8 +83,9 @@ FOREIGN = {
     "--moe-a2a-backend": Foreign(str, _COLLECTIVES),
     "--deepep-mode": Foreign(str, _COLLECTIVES),
     "--load-balance-method": Foreign(str, "requests are placed by load and by cached prefix"),
-    "--disaggregation-mode": Foreign(["null"], "one server does both prefill and decoding"),
-    "--disaggregation-transfer-backend": Foreign(str, "one server does both prefill and decoding"),
+    "--disaggregation-transfer-backend": Foreign(str, _TRANSFER),
+    "--disaggregation-ib-device": Foreign(str, _TRANSFER),
+    "--disaggregation-bootstrap-port": Foreign(int, "a decode server calls the HTTP port that --prefill-url names"),
     "--speculative-attention-mode": Foreign(["prefill", "decode"], _KERNELS),
     "--speculative-draft-attention-backend": Foreign(str, _KERNELS),
     "--speculative-moe-runner-backend": Foreign(str, _KERNELS),
@@ -124,6 +127,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options
     _translate(flags)
     _translate_drafts(flags)
     _read_environment(flags)
+    _check_role(flags)
     for flag, (_, instead) in FOREIGN.items():
         if (value := getattr(flags, _dest(flag))) is not None:
             logger.info("%s has no effect: %s", flag if value is True else f"{flag} {value}", instead)
@@ -142,6 +146,13 @@ def _parser() -> _Parser:
     add("--port", type=int, default=30000, help="0 picks a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer key on every route but /health")
     add("--max-queued-requests", type=int, default=MAX_QUEUED_REQUESTS, metavar="N", help="default: %(default)s")
+    modes = ["null", "prefill", "decode"]
+    add("--disaggregation-mode", choices=modes, default="null", help="run prefill and decode on separate servers")
+    add(
+        "--prefill-url", nargs="+", action="extend", default=[], metavar="URL", help="a decode server's prefill servers"
+    )
+    about = "how long the other server may be silent (default: %(default)s)"
+    add("--disaggregation-timeout", type=float, default=Role.timeout, metavar="SECONDS", help=about)
     for option in fields(Options):
         kind, choices = option.metadata["kind"], option.metadata.get("choices")
         how: dict[str, Any] = {"type": kind, "metavar": "N" if kind is int else choices and f"{{{','.join(choices)}}}"}
@@ -231,6 +242,19 @@ def _translate_drafts(flags: argparse.Namespace) -> None:
         raise ValueError(f"the flags ask for {given} drafts; use --speculative-num-steps {given[0]} alone")
     if given or any(drafters.values()):
         flags.speculative_num_steps = given[0] if given else DRAFTS
+
+
+def _check_role(flags: argparse.Namespace) -> None:
+    mode = flags.disaggregation_mode
+    check_number("--disaggregation-timeout", flags.disaggregation_timeout, 1, 86400)
+    if mode == "decode" and not flags.prefill_url:
+        raise ValueError("--disaggregation-mode decode needs --prefill-url, such as http://127.0.0.1:30001")
+    if mode != "decode" and flags.prefill_url:
+        raise ValueError("--prefill-url needs --disaggregation-mode decode")
+    if mode != "null" and (flags.nnodes or 1) > 1:
+        refuse("--nnodes", flags.nnodes, "1 with --disaggregation-mode, since one host must reach every rank's caches")
+    for url in flags.prefill_url:
+        split_url(url)
 
 
 def _read_environment(flags: argparse.Namespace) -> None:

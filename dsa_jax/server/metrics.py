@@ -33,6 +33,10 @@ class Metrics:
         self.prompt_tokens = counter("dsa:prompt_tokens", "Prompt tokens of sequences that reached a first token")
         self.cached_tokens = counter("dsa:cached_tokens", "Those of them that came from the prefix cache")
         self.generated_tokens = counter("dsa:generation_tokens", "Generated tokens")
+        self.transferred_bytes = counter("dsa:transferred_bytes", "State sent to or pulled from other servers")
+        self.failed_transfers = counter("dsa:failed_transfers", "Times that a prefill server was tried in vain")
+        self.local_prefills = counter("dsa:local_prefills", "Prompts that a decode server had to compute itself")
+        self.open_transfers = gauge("dsa:num_open_transfers", "Sequences on their way between servers")
         self.first_token = histogram("dsa:time_to_first_token_seconds", "From a request's arrival to a first token")
         self.between_tokens = histogram("dsa:inter_token_latency_seconds", "Between the tokens of one sequence")
         for name, about in {

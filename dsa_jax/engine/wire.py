@@ -1,0 +1,93 @@
+"""Moves arrays between two servers' host memory, with `jax.experimental.transfer`.
+
+A pull from a peer that has gone can wait for ever, and so would a device that was given its result. So arrays travel
+between CPU clients, and reach an accelerator only once they are whole.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from ipaddress import ip_address
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.experimental import transfer
+from jax.sharding import SingleDeviceSharding
+
+FRAME_BYTES, FRAMES = 2**20, 8  # JAX sets aside three times their product. Its defaults come to 6 GiB.
+POLL_SECONDS = 0.001
+FORGET = timedelta(hours=1)  # A pull that is never answered. It is by the peer's clock, so it allows for skew.
+
+_retired: set["Port"] = set()
+
+
+def host_device() -> jax.Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise ValueError("disaggregation_mode needs JAX's CPU back end too; add cpu to JAX_PLATFORMS") from None
+
+
+def plain_ip(ip: str) -> str:
+    """An IPv6 socket writes an IPv4 address in its own way."""
+    return str(getattr(ip_address(ip), "ipv4_mapped", None) or ip)
+
+
+class Port:
+    """Listens on two free ports of `ip`, which must be one address: JAX tells it to peers as it stands."""
+
+    def __init__(self, ip: str) -> None:
+        self._device, self.ip = host_device(), ip
+        address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
+        self._server = transfer.start_transfer_server(self._device.client, address, [address], FRAMES, FRAME_BYTES)
+        self.address, self.name = self._server.address(), secrets.token_hex(8)  # A restart may reuse an address.
+
+    def prepare(self, arrays: Sequence[np.ndarray]) -> list[Array]:
+        """It may copy them, so it is apart from `offer`, which is quick."""
+        return jax.block_until_ready(jax.device_put(list(arrays), self._device))
+
+    def offer(self, arrays: Sequence[Array]) -> int:
+        """They are held until they are pulled or withdrawn."""
+        number = secrets.randbits(63)
+        self._server.await_pull(number, arrays)
+        return number
+
+    def withdraw(self, number: int) -> None:
+        """An empty offer takes its place, since JAX drops one that has expired only when some other pull arrives."""
+        self._server.await_pull(number, [], datetime.now() + timedelta(minutes=1))
+
+    def retire(self) -> None:
+        """For one whose peer fell silent, which may have blocked its one thread. Freeing it would wait for that."""
+        _retired.add(self)
+
+    def connect(self, address: str) -> "Line":
+        return Line(self._server.connect(address), self._device)
+
+
+class Line:
+    """A connection to one peer. Any thread may pull."""
+
+    def __init__(self, connection: transfer.TransferConnection, device: jax.Device) -> None:
+        self._connection, self._sharding = connection, SingleDeviceSharding(device)
+
+    def pull(
+        self, number: int, shapes: Sequence[ShapeDtypeStruct], seconds: float, gone: Callable[[], bool] = bool
+    ) -> list[np.ndarray]:
+        """Raises `OSError` if they do not all arrive, and is then of no more use.
+
+        JAX notices a peer's death only once it has connected, and until then tries for ever. `gone` may know better.
+        """
+        deadline = time.monotonic() + seconds
+        shapes = [ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding) for x in shapes]
+        try:
+            arrays = self._connection.pull(number, shapes, datetime.now() + FORGET)
+            while not all(array.is_ready() for array in arrays):
+                if (late := time.monotonic() > deadline) or gone():
+                    self._connection._poison_connection()  # type: ignore[attr-defined]  # Nothing else frees them.
+                    raise TimeoutError("its arrays did not arrive") if late else ConnectionError("it has hung up")
+                time.sleep(POLL_SECONDS)
+            return [np.asarray(array) for array in jax.block_until_ready(arrays)]
+        except jax.errors.JaxRuntimeError as error:
+            raise ConnectionError(str(error)) from None

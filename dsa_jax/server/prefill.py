@@ -1,0 +1,188 @@
+"""A prefill server's routes. It computes a prompt, and offers its state in parcels as the pages fill.
+
+The reply is a JSON object a line: where to pull from, then scores, parcels and empty signs of life, then the end.
+"""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from dsa_jax.engine import parcels
+from dsa_jax.engine.checks import check_integer, is_integer, refuse
+from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.handover import Handover
+from dsa_jax.engine.identity import differences, digest
+from dsa_jax.engine.packing import Sample
+from dsa_jax.engine.runner import Rows
+from dsa_jax.engine.sampling_params import SamplingParams
+from dsa_jax.engine.wire import Port, host_device, plain_ip
+from dsa_jax.server.exchange import Json
+from dsa_jax.server.fields import flag, read_fields
+from dsa_jax.server.guards import json_response, read_body
+from dsa_jax.server.job import Job
+from dsa_jax.server.metrics import Metrics
+from dsa_jax.text.json_values import loads
+
+logger = logging.getLogger(__name__)
+
+CHECK, PREFILL, PULLED = (f"/disaggregation/{name}" for name in ("check", "prefill", "pulled"))
+FIELDS = "digest", "ids", "first_page", "parcel_pages", "cache_salt", "score", "logprobs"
+BEAT_SECONDS = 0.25
+OFFERS = 8  # Parcels in host memory at once.
+SCORES_IN_A_LINE = 1024
+
+
+class PrefillServer:
+    def __init__(self, engine: Engine, metrics: Metrics, new_job: Callable[[], Job], timeout: float) -> None:
+        host_device()
+        self.engine, self.metrics, self.timeout, self._new_job = engine, metrics, timeout, new_job
+        self.handover, self._digest = Handover(engine.driver), digest(engine.identity)
+        self.room, self.threads = asyncio.Semaphore(OFFERS), ThreadPoolExecutor(parcels.ON_DEVICE, "dsa-jax parcels")
+        self.ports: dict[str, Port] = {}  # For each address that decode servers have called this one by.
+        self.offers: dict[int, asyncio.Event] = {}
+        self.routes = {CHECK: self._check, PREFILL: self._prefill, PULLED: self._pulled}
+        self._tasks: set[asyncio.Task] = set()
+
+    async def _check(self, http: Request) -> Response:
+        theirs = loads("the body", await read_body(http))
+        if not isinstance(theirs, dict) or not all(isinstance(part, dict) for part in theirs.values()):
+            raise ValueError("the body must be a decode server's description of its model")
+        if found := "; ".join(differences(self.engine.identity, theirs)):
+            logger.warning("A decode server is refused: %s", found)
+            raise HTTPException(409, f"the servers differ: {found}")
+        return json_response({"status": "ok"})
+
+    async def _pulled(self, http: Request) -> Response:
+        number = read_fields("the body", loads("the body", await read_body(http)), ["parcel"]).get("parcel")
+        if not (is_integer(number) and number in self.offers):
+            refuse("parcel", number, "one that is on offer")
+        self.offers[int(number or 0)].set()
+        return json_response({"status": "ok"})
+
+    async def _prefill(self, http: Request) -> Response:
+        if failure := self.engine.driver.failure:
+            raise HTTPException(503, failure)
+        job, ip = self._new_job(), plain_ip(http.scope["server"][0])
+        try:
+            job.hold(1)
+            given = read_fields("the body", await asyncio.to_thread(loads, "the body", await read_body(http)), FIELDS)
+            if given.get("digest") != self._digest:
+                raise HTTPException(409, f"the servers differ; {CHECK} says how")
+            if ip not in self.ports:
+                self.ports[ip] = Port(ip)
+            shipment = await asyncio.to_thread(_Shipment, self, self.ports[ip], job, given, asyncio.get_running_loop())
+            job.start({shipment.request: shipment}, http.receive)
+        except BaseException:
+            job.hold(0)
+            raise
+        self._tasks.add(task := asyncio.create_task(shipment.run()))
+        task.add_done_callback(self._tasks.discard)
+        return StreamingResponse(shipment.lines(), media_type="application/x-ndjson")
+
+
+class _Shipment:
+    """One prompt. The job frees its pages when the reply ends, however it does."""
+
+    def __init__(self, server: PrefillServer, port: Port, job: Job, given: Json, loop: asyncio.AbstractEventLoop):
+        self._server, self._port, self._job, self._loop = server, port, job, loop
+        params = SamplingParams(cache_salt=given.get("cache_salt"), logprobs=given.get("logprobs"))
+        self.request = server.engine.prefilling(given.get("ids", []), params, flag(given, "score"))
+        first, most, length = given.get("first_page", 0), given.get("parcel_pages", 1), self.request.prompt_length
+        check_integer("first_page", first, 0, (length - 1) // server.engine.limits.page_size)
+        check_integer("parcel_pages", most, 1)
+        self._spans = server.handover.spans(first, length, most)
+        self._computed, self._progress = 0, asyncio.Event()
+        self._lines: asyncio.Queue[Json | None] = asyncio.Queue()
+
+    def receive(self, result: Rows | list[Sample]) -> bool:
+        with suppress(RuntimeError):  # The loop closes before the driver does.
+            self._loop.call_soon_threadsafe(self._arrive, result)
+        return False
+
+    def fail(self, error: Exception) -> None:
+        self._job.emit(error)
+
+    async def lines(self) -> AsyncIterator[str]:
+        line: Json | None = {"ip": self._port.ip, "address": self._port.address, "port": self._port.name}
+        while line is not None:
+            yield json.dumps(line) + "\n"
+            try:
+                async with asyncio.timeout(BEAT_SECONDS):
+                    line = await self._lines.get()
+            except TimeoutError:
+                line = {}
+
+    async def run(self) -> None:
+        try:
+            with self._server.metrics.open_transfers.track_inprogress():
+                async with asyncio.TaskGroup() as tasks:
+                    watch = tasks.create_task(self._watch())
+                    await self._ship()
+                    watch.cancel()
+            self._lines.put_nowait({"cached_tokens": self.request.cached_tokens})
+        except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not isinstance(error, ClientDisconnect):
+                logger.warning("A transfer is abandoned: %s", error)
+                self._lines.put_nowait({"error": str(error)})
+        finally:
+            self._lines.put_nowait(None)
+
+    def _arrive(self, result: Rows | list[Sample]) -> None:
+        if isinstance(result, list):
+            for first in range(0, len(result), SCORES_IN_A_LINE):
+                some = result[first : first + SCORES_IN_A_LINE]
+                self._lines.put_nowait({"scores": [(*sample[:2], [*sample.top_logprobs.items()]) for sample in some]})
+            return
+        if self._computed < result.end == self.request.prompt_length:
+            self._server.metrics.prompt_tokens.inc(result.end)
+            self._server.metrics.cached_tokens.inc(self.request.cached_tokens or 0)
+        self._computed = max(self._computed, result.end)
+        self._progress.set()
+
+    async def _watch(self) -> None:
+        """Raises when the decode server hangs up, or the engine stops."""
+        async for _ in self._job.deltas():
+            pass
+
+    async def _ship(self) -> None:
+        length, size = self.request.prompt_length, self._server.engine.limits.page_size
+        async with asyncio.TaskGroup() as tasks:
+            for span in self._spans:
+                while self._computed < (min(span.stop * size, length) if span else length):
+                    self._progress.clear()
+                    await self._progress.wait()
+                await self._server.room.acquire()  # One at a time, so that long prompts take turns with short ones.
+                tasks.create_task(self._offer(span)).add_done_callback(lambda _: self._server.room.release())
+
+    async def _offer(self, span: range) -> None:
+        server, port = self._server, self._port
+
+        def read() -> list[Any]:
+            return port.prepare(server.handover.read(self.request, span))
+
+        arrays = await self._loop.run_in_executor(server.threads, read)
+        number, size = port.offer(arrays), sum(x.nbytes for x in arrays)
+        del arrays  # An error's traceback would keep them.
+        server.offers[number] = asyncio.Event()
+        try:
+            self._lines.put_nowait({"parcel": number, "pages": [span.start, span.stop]})
+            await asyncio.wait_for(server.offers[number].wait(), server.timeout)
+            server.metrics.transferred_bytes.inc(size)
+        except TimeoutError:
+            if server.ports.get(port.ip) is port:
+                server.ports.pop(port.ip).retire()
+            raise TimeoutError(f"a parcel was not pulled in {server.timeout:g} seconds") from None
+        finally:
+            if not server.offers.pop(number).is_set():
+                port.withdraw(number)

@@ -1,0 +1,289 @@
+"""A prefill server and a decode server, as real processes on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from test_hosts import listening
+
+from dsa_jax.engine.blueprint import Blueprint
+from dsa_jax.engine.identity import digest, identify
+from dsa_jax.engine.options import Options
+from dsa_jax.sharding import make_mesh
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+COMMON = "--port 0 --no-warmup --api-key k --max-running-requests 1 --chunked-prefill-size 48 --context-length 2048"
+LAYERS = {"num_hidden_layers": 1, "compress_ratios": [4, 0]}
+TINY = ["--load-format", "dummy", "--dtype", "float32", "--hf-overrides", json.dumps(LAYERS)]
+GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
+DRAFTING = "--load-format dummy --speculative-num-steps 2"  # The fixtures have no MTP block.
+SALTS = map(str, count())
+
+
+class Server:
+    def __init__(self, stack, log, *flags, devices=1):
+        env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        command = [sys.executable, "-m", "dsa_jax.serve", *COMMON.split(), *map(str, flags)]
+        with log.open("w") as errors:
+            self.process = stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=env, stderr=errors))
+        stack.callback(self.process.kill)
+        self.log = log.read_text
+        until(lambda: "Ready:" in self.log() or self.process.poll() is not None)
+        if ready := re.search(r"Ready: serving \S+ at (\S+)", self.log()):
+            self.url, key = ready[1], {"Authorization": "Bearer k"}
+            self.http = stack.enter_context(httpx.Client(base_url=self.url, headers=key, timeout=300, trust_env=False))
+
+    def __getitem__(self, metric):
+        return float(re.search(rf"^dsa:{metric} (\S+)", self.http.get("/metrics").text, re.M)[1])
+
+    def complete(self, prompt, **more):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **GREEDY, **more}).raise_for_status().json()
+
+    def settles(self):
+        until(lambda: self["num_open_transfers"] == self["num_used_tokens"] == self["num_running_reqs"] == 0)
+
+
+@contextmanager
+def starter(folder):
+    with ExitStack() as stack:
+        logs = (folder / f"{i}.log" for i in count())
+
+        def start(*flags, prefill=None, **more):
+            role = ["--disaggregation-mode", "decode", "--prefill-url", *prefill] if prefill else []
+            return Server(stack, next(logs), *flags, *role, **more)
+
+        yield start
+
+
+@pytest.fixture
+def start(tmp_path):
+    with starter(tmp_path) as start:
+        yield start
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(2, 96, length).tolist()
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def agree(one, decode, ids, **more):
+    """`one` serves alone, and cold. Returns the decode server's reply."""
+    reply = decode.complete(ids, **more)
+    same(reply, one.complete(ids, **more | {"cache_salt": next(SALTS)}))
+    return reply
+
+
+def same(reply, expected):
+    for ours, theirs in zip(reply["choices"], expected["choices"], strict=True):
+        assert (ours["token_ids"], ours["text"]) == (theirs["token_ids"], theirs["text"])
+        for name in "token_logprobs", "top_logprobs":
+            for a, b in zip(ours["logprobs"][name], theirs["logprobs"][name], strict=True):
+                assert a == pytest.approx(b, abs=1e-4)
+
+
+def freeze_mid_transfer(pool, prefill, decode, frozen):
+    """Stops one of them when some of a prompt's pages have moved, and not all. Returns the reply to come."""
+    other = decode if frozen is prefill else prefill
+    for _ in range(20):
+        before = other["transferred_bytes_total"]
+        reply = pool.submit(decode.complete, prompt(2000), cache_salt=next(SALTS))
+        until(lambda before=before, reply=reply: other["transferred_bytes_total"] > before or reply.done())
+        frozen.process.send_signal(signal.SIGSTOP)
+        time.sleep(0.2)
+        if other["num_open_transfers"]:
+            assert other["num_used_tokens"] == 2048
+            return reply
+        frozen.process.send_signal(signal.SIGCONT)
+        reply.result()
+    raise AssertionError("every transfer ended too soon")
+
+
+@pytest.fixture(scope="class")
+def pair(tmp_path_factory):
+    with starter(tmp_path_factory.mktemp("logs")) as start:
+        flags = [*TINY, "--speculative-num-steps", 1, "--disaggregation-timeout", 300]
+        prefill = start(*flags, "--disaggregation-mode", "prefill")
+        yield prefill, start(*flags, prefill=[prefill.url])
+
+
+class TestOnePair:
+    """In order, since the last kills a server. A prefill server also serves alone, and is the reference here."""
+
+    def test_the_prefill_server_computes_and_only_missing_pages_move(self, pair):
+        prefill, decode = pair
+        moved = []
+        for ids, hit in (prompt(40), 0), (prompt(600), 0), (prompt(600), 512), (prompt(512, 1), 0), ([5], 0):
+            tokens, size = prefill["prompt_tokens_total"], decode["transferred_bytes_total"]
+            assert cached(agree(prefill, decode, ids)) == hit
+            assert prefill["prompt_tokens_total"] - tokens == 2 * len(ids)  # Once as the reference.
+            moved.append(decode["transferred_bytes_total"] - size)
+        page = (moved[1] - moved[0]) / 2
+        assert page > 0 and [(size - moved[0]) / page for size in moved] == [0, 2, 0, 1, 0]
+        assert decode["local_prefills_total"] == 0 < decode["spec_verify_calls"]
+        decode.http.post("/flush_cache")
+        assert cached(decode.complete(prompt(600))) == 0
+        for server in pair:
+            server.settles()
+            assert list(listening(server.process)) == ["127.0.0.1"] * 3
+
+    def test_samples_scores_and_grammars(self, pair):
+        agree(*pair, prompt(300, 2), n=3, temperature=1, seed=7, repetition_penalty=1.3)
+        assert len(agree(*pair, prompt(300, 2), echo=True)["choices"][0]["logprobs"]["token_logprobs"]) == 308
+        reply = agree(*pair, prompt(20), regex="[a-c]{3}[0-9]{2}", ignore_eos=False)
+        assert re.fullmatch("[a-c]{3}[0-9]{2}", reply["choices"][0]["text"])
+        assert pair[1]["local_prefills_total"] == 0
+
+    def test_the_routes_guard_themselves_and_a_hang_up_frees_the_pages(self, pair):
+        prefill, _ = pair
+        for route in "check", "prefill", "pulled":
+            assert prefill.http.post(f"/disaggregation/{route}", headers={"Authorization": ""}).status_code == 401
+            assert prefill.http.post(f"/disaggregation/{route}", json=[]).status_code == 400
+        options = Options(load_format="dummy", dtype="float32", hf_overrides=LAYERS, speculative_num_steps=1)
+        blueprint = Blueprint(None, options)
+        blueprint.fill(model := blueprint.build(), make_mesh())
+        identity = identify(model, blueprint.raw, options)
+        body = {"digest": digest(identity), "ids": prompt(300)}
+        for bad in {"ids": [10**6]}, {"ids": []}, {"first_page": 2}, {"parcel_pages": 0}, {"logprobs": 99}:
+            assert prefill.http.post("/disaggregation/prefill", json=body | bad).status_code == 400
+        with prefill.http.stream("POST", "/disaggregation/prefill", json=body) as response:
+            lines = response.iter_lines()
+            parcel = next(line for line in map(json.loads, lines) if "parcel" in line)["parcel"]
+            assert prefill["num_used_tokens"] == 512
+        prefill.settles()
+        assert prefill.http.post("/disaggregation/pulled", json={"parcel": parcel}).status_code == 400
+
+        model.norm.weight[...] = model.norm.weight[...].at[3].add(1e-3)
+        other = identify(model, blueprint.raw | {"index_topk": 3}, Options())
+        assert prefill.http.post("/disaggregation/prefill", json=body | {"digest": digest(other)}).status_code == 409
+        message = prefill.http.post("/disaggregation/check", json=other).json()["error"]["message"]
+        assert re.findall(r"(\S+) is \S+ for prefill", message) == [
+            "speculative_num_steps",
+            "index_topk",
+            "norm.weight",
+        ]
+
+    def test_the_decode_server_outlives_a_prefill_server_that_dies_mid_transfer(self, pair):
+        prefill, decode = pair
+        expected, body = prefill.complete(prompt(2000)), {"prompt": [5], **GREEDY, "max_tokens": 2000, "stream": True}
+        with ThreadPoolExecutor() as pool:
+            same(decode.complete(prompt(2000)), expected)
+            reply = freeze_mid_transfer(pool, prefill, decode, prefill)
+            prefill.process.kill()
+            same(reply.result(), expected)
+        assert decode["local_prefills_total"] == decode["failed_transfers_total"] == 1
+        with decode.http.stream("POST", "/v1/completions", json=body) as stream:
+            assert "token_ids" in next(stream.iter_lines())
+        decode.settles()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layers", "both", "for_prefill", "for_decode"),
+    [
+        ("v32", 2, DRAFTING, "--tp 2", "--tp 2 --dp 2 --enable-dp-attention"),
+        ("glm", 2, f"{DRAFTING} --chunked-prefill-size 600", "--dp 2", ""),
+        ("v4", 3, DRAFTING, "", "--tp 2"),
+        ("v4-fp4", 2, "--disable-radix-cache", "--tp 2", "--dp 2"),
+    ],
+    ids=["v32", "glm", "v4", "no cache"],
+)
+def test_every_family_on_unlike_meshes(start, model, layers, both, for_prefill, for_decode):
+    overrides = json.dumps({"num_hidden_layers": layers, "num_nextn_predict_layers": 1})
+    flags = [FIXTURES / model, "--dtype", "float32", "--hf-overrides", overrides, *both.split()]
+    flags += ["--disaggregation-timeout", 300]
+    prefill = start(*flags, *for_prefill.split(), "--disaggregation-mode", "prefill", devices=2)
+    decode = start(*flags, *for_decode.split(), prefill=[prefill.url], devices=2)
+    one = start(*flags, "--speculative-num-steps", 0)
+    prompts = [prompt(length, length) for length in (700, 5, 257, 510)]
+    assert cached(agree(one, decode, prompts)) == 0
+    assert cached(agree(one, decode, prompts[0])) == (0 if "radix" in both else 512)
+    agree(one, decode, prompts[0][:600] + prompt(30), n=2, temperature=1, seed=1)
+    assert decode["local_prefills_total"] == 0 and prefill["prompt_tokens_total"] == 1472 + 700 + 2 * 630
+    prefill.settles(), decode.settles()
+
+
+@pytest.mark.slow
+def test_the_trained_blocks_drafts_are_as_good_as_on_one_server(start):
+    flags = ["--dtype", "float32", "--speculative-num-steps", 2, "--disaggregation-timeout", 300]
+    prefill = start(*flags, "--disaggregation-mode", "prefill")
+    decode, text = start(*flags, prefill=[prefill.url]), (ROOT / "docs/caching.md").read_text()[:700]
+    agree(prefill, decode, text, max_tokens=60)
+    assert decode["spec_accept_length"] == prefill["spec_accept_length"] > 1
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_moves_and_a_plain_one_is_refused_beside_it(start):
+    flags = [FIXTURES / "v32-fp8", "--disaggregation-timeout", 300, "--chunked-prefill-size", 256]
+    prefill = start(*flags, "--disaggregation-mode", "prefill")
+    agree(prefill, decode := start(*flags, prefill=[prefill.url]), prompt(513))  # Both run the last token alone.
+    assert decode["local_prefills_total"] == 0
+    for more, message in [
+        ("--kv-cache-dtype bfloat16", 'kv_cache_dtype is "fp8_e4m3" for prefill and "bfloat16" for decode'),
+        ("--api-key other", "the same --api-key"),
+    ]:
+        refused = start(*flags, *more.split(), prefill=[prefill.url])
+        assert refused.process.poll() == 1 and message in refused.log().splitlines()[-1]
+    assert "A decode server is refused: setting kv_cache_dtype" in prefill.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_prefill_server_outlives_a_decode_server(start, fate):
+    prefill = start(*TINY, "--disaggregation-mode", "prefill", "--disaggregation-timeout", 8)
+    doomed, decode = (start(*TINY, "--disaggregation-timeout", 300, prefill=[prefill.url]) for _ in range(2))
+    doomed.complete(prompt(300))
+    with ThreadPoolExecutor() as pool:
+        freeze_mid_transfer(pool, prefill, doomed, doomed)
+        doomed.process.send_signal(fate)
+        try:
+            prefill.settles()
+            before = prefill["transferred_bytes_total"]
+            agree(prefill, decode, prompt(2000))
+            assert prefill["transferred_bytes_total"] - before == decode["transferred_bytes_total"] > 0
+            assert decode["local_prefills_total"] == 0
+        finally:
+            doomed.process.kill()
+
+
+@pytest.mark.slow
+def test_a_silent_server_stalls_no_stream_and_is_passed_over_until_it_answers(start):
+    first, second = (start(*TINY, "--disaggregation-mode", "prefill") for _ in range(2))
+    flags = "--max-running-requests", 2, "--host", "127.0.0.2"
+    decode = start(*TINY, "--disaggregation-timeout", 15, *flags, prefill=[first.url, second.url])
+    expected = second.complete(prompt(2000))
+    second.complete(prompt(30)), decode.complete(prompt(300))
+    assert set(listening(decode.process)) == {"127.0.0.2"}
+    with ThreadPoolExecutor() as pool:
+        reply = freeze_mid_transfer(pool, first, decode, first)
+        agree(second, decode, prompt(30))
+        assert not reply.done()
+        same(reply.result(), expected)
+    agree(second, decode, prompt(40))
+    assert (decode["failed_transfers_total"], decode["local_prefills_total"]) == (1, 0)
+    first.process.send_signal(signal.SIGCONT)
+    first.settles()
+    before = first["prompt_tokens_total"]
+    until(lambda: agree(second, decode, prompt(50)) and first["prompt_tokens_total"] > before)
+    decode.settles()
