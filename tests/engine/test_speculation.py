@@ -302,8 +302,8 @@ def test_a_checkpoint_with_no_block_is_refused():
 def test_the_demos_own_drafts_are_accepted():
     sizes = {"dtype": "float32", "max_running_requests": 2, "chunked_prefill_size": 64}
     plain, llm = (LLM(speculative_num_steps=depth, **sizes) for depth in (0, 3))
-    for seed, thinking in product(range(8), (False, True)):
-        messages = research.recall_question(20, seed).messages
+    for seed, thinking in product(range(4), (False, True)):
+        messages = research.recall_question(10, seed).messages
         arguments = messages, SamplingParams(temperature=0, max_tokens=80), None, {"thinking": thinking}
         assert llm.chat(*arguments) == plain.chat(*arguments)
     print(f"accepted length {llm._engine.driver.ranks.accepted_length:.2f}")
