@@ -46,9 +46,16 @@ def steer(
 
 
 def sample(
-    logits: Float[Array, "rows vocab"], settings: Settings, seeds: UInt32[Array, "rows 2"], steps: Int[Array, " rows"]
+    logits: Float[Array, "rows vocab"],
+    settings: Settings,
+    seeds: UInt32[Array, "rows 2"],
+    steps: Int[Array, " rows"],
+    straight: bool = False,
 ) -> Int[Array, " rows"]:
-    """Each row's randomness comes from its seed and `steps`, the number of tokens that it has generated."""
+    """Each row's randomness comes from its seed and `steps`, the number of tokens that it has generated.
+
+    `straight` gives the same tokens with no branch or loop, and so skips no work.
+    """
     best = logits.argmax(1).astype(jnp.int32)
     greedy = settings.temperature < 1e-6
 
@@ -59,28 +66,33 @@ def sample(
     def draw() -> Array:
         scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(greedy, 1, settings.temperature)[:, None]
         odds = jnp.exp(scaled)  # Relative to the likeliest token.
-        floor = _floor(odds, jnp.ones_like(odds), settings.top_k, (settings.top_k > 0) & ~greedy)
+        floor = _floor(odds, jnp.ones_like(odds), settings.top_k, (settings.top_k > 0) & ~greedy, straight)
         kept = jnp.where(odds >= floor, odds, 0)
-        floor = jnp.maximum(floor, _floor(odds, kept, settings.top_p * kept.sum(1), (settings.top_p < 1) & ~greedy))
+        mass = settings.top_p * kept.sum(1)
+        floor = jnp.maximum(floor, _floor(odds, kept, mass, (settings.top_p < 1) & ~greedy, straight))
         allowed = odds >= jnp.maximum(floor, settings.min_p[:, None])
         drawn = jnp.where(allowed, scaled + jax.vmap(noise)(seeds, steps), -jnp.inf).argmax(1)
         return jnp.where(greedy, best, drawn.astype(jnp.int32))
 
-    return lax.cond(greedy.all(), lambda: best, draw)
+    return draw() if straight else lax.cond(greedy.all(), lambda: best, draw)
 
 
-def _floor(odds: Array, weights: Array, target: Array, wanted: Array) -> Float[Array, "rows 1"]:
+def _floor(odds: Array, weights: Array, target: Array, wanted: Array, straight: bool) -> Float[Array, "rows 1"]:
     """The highest odds, up to 1, at or above which the weights reach `target`; 0 where not `wanted`.
 
-    Positive floats order as their bits do, so it is found a bit at a time.
+    Positive floats order as their bits do, so it is found three bits at a time.
     """
 
-    def try_bit(i: Array, bits: Array) -> Array:
-        trial = bits | (1 << (29 - i))
-        reached = jnp.where(odds >= trial.view(jnp.float32)[:, None], weights, 0).sum(1) >= target
-        return jnp.where(reached & wanted & (trial <= ONE), trial, bits)
+    def try_digit(i: Array, bits: Array) -> Array:
+        trials = [bits | (digit << (27 - 3 * i)) for digit in range(1, 8)]
+        above = [jnp.where(odds >= trial.view(jnp.float32)[:, None], weights, 0) for trial in trials]
+        sums = lax.reduce(above, [jnp.float32(0)] * 7, lambda a, b: list(map(lax.add, a, b)), [1])  # In one pass.
+        for trial, total in zip(trials, sums, strict=True):
+            bits = jnp.where((total >= target) & wanted & (trial <= ONE), trial, bits)
+        return bits
 
-    bits = lax.fori_loop(jnp.int32(0), jnp.int32(30) * wanted.any(), try_bit, jnp.zeros(len(odds), jnp.int32))
+    digits = 10 if straight else jnp.int32(10) * wanted.any()
+    bits = lax.fori_loop(0, digits, try_digit, jnp.zeros(len(odds), jnp.int32), unroll=straight or None)
     return bits.view(jnp.float32)[:, None]
 
 

@@ -15,6 +15,7 @@ from jax.stages import Compiled, Traced
 from dsa_jax import cache
 from dsa_jax.engine import drafting, parcels, programs, snapshots, steady
 from dsa_jax.engine.archive import Archive
+from dsa_jax.engine.bursts import Burst, burst
 from dsa_jax.engine.compiler import Compiler
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.packing import SamplerInput, TrunkInput, VerifierInput
@@ -36,7 +37,7 @@ class DraftAfter:
     layout: TrunkInput
 
 
-type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | Parcel | str
+type Key = TrunkInput | SamplerInput | TileOf | DraftAfter | Burst | Parcel | str
 
 SET_SEEN, TILE_LOGITS, TILE_SCORES = "set_seen", "tile_logits", "tile_scores"
 SAVE, RESTORE = "save", "restore"
@@ -92,7 +93,16 @@ class Catalogue:
         self.steered: list[SamplerInput] = [sampler(rows, -(-self.vocab // 32)) for rows in decode_buckets(limits)]
         self.greedy: list[SamplerInput] = [sampler(rows, greedy=True) for rows in decode_buckets(limits)]
         trunks = [*self.decodes, *self.prefills]
-        self.serving: list[Key] = [*trunks, *self.samplers, *self.steered, *map(TileOf, trunks), SET_SEEN, TILE_SCORES]
+        self.bursts = [key for key in map(Burst, self.decodes) if key.rounds > 1]
+        self.serving: list[Key] = [
+            *trunks,
+            *self.bursts,
+            *self.samplers,
+            *self.steered,
+            *map(TileOf, trunks),
+            SET_SEEN,
+            TILE_SCORES,
+        ]
         self.serving += [*self.greedy, SAVE, RESTORE] if limits.snapshots else self.greedy
         if depth:
             self.serving += map(DraftAfter, trunks)
@@ -126,7 +136,7 @@ class Catalogue:
         """From now on, the trunks are kept on disk in a form that needs no tracing."""
         how = self.options.kernel_backend, self.options.indexer_path
         self.compiler.archive = Archive.beside_jaxs(self.mesh, (self._about, how))
-        self.compiler.archived = [*self.decodes, *self.prefills]
+        self.compiler.archived = [*self.decodes, *self.prefills, *self.bursts]
 
     def is_steady(self, key: Key) -> bool:
         return self.steady and isinstance(key, TrunkInput) and key.decode
@@ -145,7 +155,7 @@ class Catalogue:
         if self.options.nnodes > 1:
             # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
             options["xla_gpu_shard_autotuning"] = False
-        if self.is_steady(key):
+        if self.is_steady(key) or (self.steady and isinstance(key, Burst)):
             options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # Small kernels run side by side.
         elif self.steady and isinstance(key, SamplerInput):
             options["xla_gpu_enable_command_buffer"] = WITH_LOOPS  # Or the host waits for the step, to test a loop.
@@ -153,7 +163,7 @@ class Catalogue:
 
     def _trace(self, key: Key) -> Traced:
         def trace(function: Callable, weights: programs.Weights, *arrays: Any, donate: Sequence[int] = ()) -> Traced:
-            read = isinstance(key, TrunkInput | SamplerInput | DraftAfter) or key in (TILE_LOGITS, TILE_SCORES)
+            read = isinstance(key, TrunkInput | SamplerInput | DraftAfter | Burst) or key in (TILE_LOGITS, TILE_SCORES)
             program = programs.per_rank(function, self.mesh, weights, donate, share=read and self.options.nnodes > 1)
             arguments = weights.shapes, *arrays
             return steady.trace(program, arguments) if self.is_steady(key) else program.trace(*arguments)
@@ -176,6 +186,10 @@ class Catalogue:
                 trunk = partial(programs.trunk, layout=key, trees=trees, options=self.options)
                 arrays = caches, saved if key.marks else [], newest, self._abstract((key.size,))
                 return trace(trunk, self.weights, *arrays, donate=[0, 1])
+            case Burst():
+                arrays = caches, newest, seen, self._abstract((key.layout.size,)), self._abstract((key.sampler.size,))
+                steps = partial(burst, key=key, tree=trees[0], options=self.options)
+                return trace(steps, self.weights, *arrays, donate=[0, 1, 2])
             case DraftAfter(layout):
                 draft = partial(drafting.draft, layout=layout, trees=trees, options=self.options)
                 arrays = caches, saved if layout.marks else [], newest, drawn, hidden_of(layout)

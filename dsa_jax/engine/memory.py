@@ -31,6 +31,7 @@ SELECTION_BYTES = 2**27  # The most that `LLM.selections` asks of one chunk.
 POOL_CONTEXTS = 4  # The default pool's most, for each running request, with a prefix cache.
 PAGES_PER_SNAPSHOT = 16
 SPARE_SNAPSHOTS = 32  # On top of those, and of two for each running request.
+GPU_BURST = 8  # Decode steps in one launch.
 POOL_SHARE = 0.9  # Of what is left. The rest allows for fragmentation.
 
 
@@ -83,6 +84,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: 
     if options.context_length and options.context_length > config.max_positions:
         advice = f"at most the model's {config.max_positions}, or raise max_position_embeddings in hf_overrides"
         refuse("context_length", options.context_length, advice)
+    if options.speculative_num_steps and (burst := options.num_continuous_decode_steps or 1) > 1:
+        refuse("num_continuous_decode_steps", burst, "1, since a step with drafts already gives several tokens")
     longest = REFERENCE_CONTEXT if options.kernel_backend == "reference" else config.max_positions
     context = options.context_length or min(longest, config.max_positions)
     slots = options.per_rank(options.max_running_requests) or (8 if on_cpu else 64)
@@ -143,7 +146,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: 
     pool = f"pool of {tokens} tokens {_size(pages * page)}"
     pool += f"; state and pool include {saved} snapshots {_size(saved * snapshot)}" if saved else ""
     logger.info("Memory on each device: %s, %s; context length %d", summary, pool, context)
-    return Limits(PAGE_SIZE, pages, slots, chunk, context, snapshots=saved, depth=depth, parcel=parcel)
+    burst = options.num_continuous_decode_steps or (1 if on_cpu or depth or model.precision.tpu else GPU_BURST)
+    return Limits(PAGE_SIZE, pages, slots, chunk, context, snapshots=saved, depth=depth, parcel=parcel, burst=burst)
 
 
 def _pages(tokens: float) -> int:

@@ -67,7 +67,7 @@ class TrunkInput(Layout):
         fields = self.split(packed)
         tokens: list[int] = []
         marks = 0
-        for row, (request, start, end, _, _, saves, drafts, _) in enumerate(pieces):
+        for row, (request, start, end, _, _, saves, drafts, *_) in enumerate(pieces):
             for pages, snapshot in saves.items() if saves else ():
                 if (boundary := pages * self.limits.page_size) < end:
                     fields["marks"][marks] = len(tokens) + boundary - start - 1, snapshot
@@ -98,6 +98,12 @@ class TrunkInput(Layout):
             }
         for name, values in given.items():
             fields[name][: len(values)] = values
+        return packed
+
+    def pack_burst(self, pieces: Sequence[Piece]) -> np.ndarray:
+        """The first step, except that `lengths` are those after the last."""
+        packed = self.pack([piece._replace(end=piece.start + 1, saves=None) for piece in pieces])
+        self.split(packed)["lengths"][: len(pieces)] = [piece.end for piece in pieces]
         return packed
 
 
@@ -187,6 +193,13 @@ def read_samples(packed: np.ndarray, requests: Sequence[Request]) -> list[Sample
         top = {ids[i]: logprobs[i] for i in range(1, 1 + top_count(request)) if ids[i] >= 0}
         samples.append(Sample(ids[0], logprobs[0], top))
     return samples
+
+
+def read_burst(packed: np.ndarray, pieces: Sequence[Piece]) -> list[tuple[Request, Sample]]:
+    """`packed` has an axis of rounds after the rows. The results are round by round."""
+    places, rows = np.nonzero(np.arange(packed.shape[1])[:, None] < [piece.size for piece in pieces])
+    requests = [pieces[row].request for row in rows.tolist()]
+    return list(zip(requests, read_samples(packed[rows, places], requests), strict=True))
 
 
 def read_verified(packed: np.ndarray, pieces: Sequence[Piece]) -> list[tuple[Request, Sample]]:

@@ -105,17 +105,23 @@ def sampler(
     model: Model, newest: Array, seen: Array, picked: Array, packed: Array, *, layout: SamplerInput
 ) -> tuple[Array, Array, Array]:
     """Returns each slot's newest token, its `seen`, and what `packing.read_samples` reads."""
-    fields = layout.split(packed)
+    return draw(model, newest, seen, picked[: layout.rows], layout.split(packed), layout)
+
+
+def draw(
+    model: Model, newest: Array, seen: Array, hidden: Array, fields: dict, layout: SamplerInput, straight: bool = False
+) -> tuple[Array, Array, Array]:
+    """`straight` is `sampling.sample`'s, and leaves out the top log-probabilities."""
     slots, settings = fields["slots"], sampling.Settings(*fields["settings"].view(jnp.float32).T)
-    logits = model.logits(picked[: layout.rows])
+    logits = model.logits(hidden)
     penalised = sampling.penalise(logits, seen[slots], settings)
     if layout.mask_words:
         penalised = sampling.steer(penalised, fields["bias_ids"], fields["biases"].view(jnp.float32), fields["masks"])
     if layout.greedy:
         tokens, top = penalised.argmax(1).astype(jnp.int32), None
     else:
-        tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"])
-        top = fields["top"]
+        tokens = sampling.sample(penalised, settings, fields["seeds"].view(jnp.uint32), fields["steps"], straight)
+        top = None if straight else fields["top"]
     return newest.at[slots].set(tokens), seen.at[slots, tokens].add(2), report(logits, tokens, top)
 
 

@@ -39,4 +39,10 @@ class Ranks:
             request, _ = self.waiting.popitem(last=False)
             request.rank = min((self.schedulers[i].cost(request), i) for i in vacant)[1] if vacant[1:] else vacant[0]
             self.schedulers[request.rank].add(request)
-        return [piece for scheduler in self.schedulers for piece in scheduler.schedule()]
+        by_rank = [scheduler.schedule() for scheduler in self.schedulers]
+        pieces = [piece for some in by_rank for piece in some]
+        if pieces and (rounds := self.limits.rounds(max(map(len, by_rank)))) > 1:
+            rooms = [self.schedulers[piece.request.rank].room(piece) for piece in pieces]
+            if min(rooms) and max(rooms) > max(1, rounds // 4):  # A burst runs all its rounds, even if empty.
+                return [self.schedulers[piece.request.rank].lengthen(piece, rounds) for piece in pieces]
+        return pieces

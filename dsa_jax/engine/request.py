@@ -80,6 +80,7 @@ class Piece(NamedTuple):
     saves: dict[int, int] | None = None  # Snapshots to take, by the number of pages before each.
     drafts: int = 0  # Checked after its one token. Then `start` and `end` are only the least that they can be.
     overdue: dict[int, int] | None = None  # Snapshots to take of its rank's slots before the step, each with its slot.
+    burst: bool = False  # Then each of its tokens is a decode step, and samples.
 
     @property
     def size(self) -> int:

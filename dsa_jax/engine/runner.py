@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from dsa_jax.engine.bursts import Burst
 from dsa_jax.engine.catalogue import (
     COPIES,
     DRAFT,
@@ -20,7 +21,16 @@ from dsa_jax.engine.catalogue import (
     TileOf,
 )
 from dsa_jax.engine.device import Device, Launch
-from dsa_jax.engine.packing import Sample, SamplerInput, TrunkInput, count_seen, read_samples, read_verified, top_count
+from dsa_jax.engine.packing import (
+    Sample,
+    SamplerInput,
+    TrunkInput,
+    count_seen,
+    read_burst,
+    read_samples,
+    read_verified,
+    top_count,
+)
 from dsa_jax.engine.request import Piece, Request
 
 
@@ -79,7 +89,7 @@ class Runner:
             by_rank[piece.request.rank].append(piece)
             if piece.hit:
                 self._begin(piece.request)
-        if all(piece.end - piece.start == 1 for piece in pieces):
+        if pieces[0].burst or all(piece.end - piece.start == 1 for piece in pieces):
             layout = next(bucket for bucket in self.catalogue.decodes if bucket.requests >= max(map(len, by_rank)))
         else:
             tokens = max(sum(piece.size for piece in some) for some in by_rank)
@@ -96,15 +106,17 @@ class Runner:
                 self.save(piece.request.rank, piece.overdue)
         restores = [(p.request.rank, p.hit.snapshot, p.request.slot) for p in pieces if p.hit and p.hit.snapshot]
         self._copy(RESTORE, "snapshots", "caches", restores)
+        # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
+        size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
+        saves = [(p.request.rank, p.request.slot, snapshot) for p, pages, snapshot in ending if pages * size == p.end]
+        if pieces[0].burst:
+            return self._burst(Burst(layout), by_rank, saves)
         state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
         # `read` touches the hidden states only of a step that samples nothing, or probes.
         transient = probes == {None} and any(piece.samples for piece in pieces)
         arguments, names = ["weights", *state, "newest", packed], [*state, "picked", hidden, None]
         results = self.device.run(Launch(layout, arguments, names, transient))
         *_, picked, _, selections = results
-        # The trunk takes those inside a piece. One at its end is a copy of the rings, so decoding carries none.
-        size, ending = layout.limits.page_size, ((p, n, x) for p in pieces if p.saves for n, x in p.saves.items())
-        saves = [(p.request.rank, p.request.slot, snapshot) for p, pages, snapshot in ending if pages * size == p.end]
         step = Step(by_rank, layout, picked, hidden, selections, packed, saves)
         if scoring:
             step.scores = self._score(step)
@@ -135,7 +147,9 @@ class Runner:
             step.picked.block_until_ready()
         else:
             for samples, pieces in zip(np.asarray(step.samples), step.sampled(), strict=True):
-                if pieces and self.depth:
+                if pieces and pieces[0].burst:
+                    yield from read_burst(samples, pieces)
+                elif pieces and self.depth:
                     yield from read_verified(samples, pieces)
                 elif requests := [piece.request for piece in pieces]:
                     yield from zip(requests, read_samples(samples, requests), strict=True)
@@ -150,6 +164,14 @@ class Runner:
     def save(self, rank: int, slots: dict[int, int]) -> None:
         """Takes snapshots between steps. `slots` has the slot of each."""
         self._copy(SAVE, "caches", "snapshots", [(rank, slot, snapshot) for snapshot, slot in slots.items()])
+
+    def _burst(self, key: Burst, by_rank: list[list[Piece]], saves: list[tuple[int, int, int]]) -> Step:
+        packed, state = np.stack([*map(key.layout.pack_burst, by_rank)]), ["caches", "newest", "seen"]
+        settings = np.stack([key.sampler.pack(some, self.catalogue.vocab) for some in by_rank])
+        *_, samples = self._run(key, ["weights", *state, packed, settings], [*state, None])
+        samples.copy_to_host_async()
+        self._copy(SAVE, "caches", "snapshots", saves)
+        return Step(by_rank, key.layout, samples, None, {}, packed, saves, finished=True, samples=samples)
 
     def _sample(self, sampled: list[list[Piece]]) -> Array:
         catalogue, requests = self.catalogue, [piece.request for some in sampled for piece in some]

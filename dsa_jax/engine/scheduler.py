@@ -24,6 +24,11 @@ class Limits:
     snapshots: int = 0
     depth: int = 0  # Drafts for each decoding request.
     parcel: int = 0  # Most pages that go to or from another server at once.
+    burst: int = 1  # Most decode steps in one launch.
+
+    def rounds(self, requests: int) -> int:
+        """Steps for several requests are longer, so half as many hide a launch, and keep a newcomer waiting less."""
+        return self.burst if requests == 1 else -(-self.burst // 2)
 
     @property
     def step_tokens(self) -> int:
@@ -98,7 +103,10 @@ class Scheduler:
     def publish(self) -> None:
         """Let others find what the latest step cached. The step before it must have been read."""
         for request in list(self._unpublished):
-            self._publish(request)
+            # A burst samples a page's last token itself, so its page waits for one more step.
+            boundary = request.computed - request.computed % self.limits.page_size
+            if self.limits.burst == 1 or len(request.tokens) >= boundary:
+                self._publish(request)
         for request in self.running if self.limits.depth else ():
             self._publish_read(request)
 
@@ -117,6 +125,24 @@ class Scheduler:
             pieces[0] = pieces[0]._replace(overdue=self.take_overdue())
         return pieces
 
+    def room(self, piece: Piece) -> int:
+        """How many steps a piece's request could decode with no word from the host. It stays within its page."""
+        request, size, params = piece.request, self.limits.page_size, piece.request.params
+        decodes = piece.start >= request.prompt_length and piece.size == 1 and piece.samples
+        # A burst's sampler has no masks or biases, and reports only the chosen token.
+        if not decodes or request.constraint or params.logit_bias or (params.logprobs and params.logprobs is not True):
+            return 0
+        return min(request.limit - 1 - piece.start, size - piece.start % size)
+
+    def lengthen(self, piece: Piece, rounds: int) -> Piece:
+        """Makes a piece of one decode step into a burst's."""
+        piece = piece._replace(burst=True)
+        if (more := min(rounds, self.room(piece)) - 1) < 1:
+            return piece
+        piece.request.unread += more - 1
+        rest = self._advance(piece.request, more)
+        return piece._replace(end=rest.end, saves=rest.saves)
+
     def _advance(self, request: Request, count: int) -> Piece:
         start, size, hit = request.computed, self.limits.page_size, request.hit
         request.computed = end = start + count
@@ -125,7 +151,8 @@ class Scheduler:
         request.hit, saves = None, None
         depth, known = self.limits.depth, len(request.tokens) - 1 if self.limits.depth else end
         if (first := start // size + 1) <= (last := min(end, known, request.cacheable) // size):
-            saves = self._unpublished[request] = self._snapshots(request, first, last)
+            saves = self._snapshots(request, first, last)
+            self._unpublished[request] = self._unpublished.get(request, {}) | saves
         drafts, request.drafted = depth * request.drafted, samples and depth > 0
         return Piece(request, start, end, samples, hit, saves, drafts)
 

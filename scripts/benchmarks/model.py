@@ -11,9 +11,11 @@ import numpy as np
 
 from benchmarks import parts, runs
 from dsa_jax import LLM
+from dsa_jax.engine.device import Launch
 from dsa_jax.layers.moe import Router
 
-LONG, SHORT, REQUESTS, CHUNK, STEPS = 2**17, 2**15, 64, 8192, 128
+LONG, SHORT, REQUESTS, CHUNK = 2**17, 2**15, 64, 8192
+SKIP, STEPS = 16, 128
 CASES = {"prefill/128k": (1, LONG), "decode/b1-128k": (1, LONG), "decode/b64-32k": (REQUESTS, SHORT)}
 HEADER = "Each case, then the card's milliseconds by part, beside the part's floor"
 
@@ -28,44 +30,57 @@ def network(llm: LLM) -> Any:
     return device.catalogue.weights.rebuild(device.arrays["weights"])
 
 
-def prefill(llm: LLM, length: int) -> dict[str, Any]:
-    seconds, profile = runs.token_times(llm, [runs.random_prompt(length)], 1).item(), parts.Profile()
-    profile.start()
-    runs.token_times(llm, [runs.random_prompt(length)], 1)
-    times, chunks = profile.stop(whole=True), length // CHUNK
-    floors = parts.floors(network(llm), CHUNK, 1, length // 2, runs.EXPERTS)
-    by_part = {part: ms / chunks for part, ms in times.items()}
-    return {
-        "tokens_per_s": length / seconds,
-        "idle": 1 - sum(times.values()) / 1e3 / seconds,
-        **_split(by_part, floors),
-    }
-
-
-def decode(llm: LLM, requests: int, length: int) -> dict[str, Any]:
-    """The timed steps come first, and the profiled ones after them. The profiler slows the host, but not the card."""
-    device, profile = llm._engine.driver.runner.device, parts.Profile()
+def timed(llm: LLM, requests: int, length: int, profile: bool) -> dict[str, Any]:
+    """With `profile`, the timed steps are followed by profiled ones. The profiler slows the host, but not the card."""
+    device, recording, launches, found = llm._engine.driver.runner.device, parts.Profile(), [], {}
     full = next(key for key in device.catalogue.decodes if key.requests >= requests)
-    launches, found = [], {}
 
     def on_token(prompt: int, count: int) -> None:
-        if prompt == requests - 1 and count == STEPS + 8:
-            profile.start()
-        elif prompt == requests - 1 and count == STEPS + 16:
-            found.update(profile.stop(), launch=next(x for x in reversed(launches) if x.key == full))
+        if profile and prompt == requests - 1 and count == SKIP + STEPS + 1:
+            recording.start()
+        elif profile and prompt == requests - 1 and count == SKIP + STEPS + 25:
+            found["times"], found["launch"] = (
+                recording.stop(llm._engine.config.num_layers),
+                next(x for x in reversed(launches) if x.arguments[0] == "weights"),
+            )
 
     # The first request decodes all the while that the others prefill.
-    count = (requests - 1) * (length // CHUNK) + requests // 8 + STEPS + 32
+    count = (requests - 1) * (length // CHUNK) + requests // 8 + SKIP + STEPS + 48
     prompts = [runs.random_prompt(length, seed) for seed in range(requests)]
     with ThreadPoolExecutor(1) as thread, mock.patch.object(device, "announce", launches.append):
         watched = thread.submit(_with_choices, device.catalogue, full) if requests > 1 else None
         times = runs.token_times(llm, prompts, count, on_token)
-    launch, ms, experts = found.pop("launch"), runs.step_ms(times, STEPS), llm._engine.config.moe.active
+    found |= {
+        "seconds": times[:, 0].max(),
+        "ms": runs.step_ms(times, STEPS, SKIP),
+        "experts": llm._engine.config.moe.active,
+    }
     if watched:
-        *_, chosen = device.run(launch._replace(key=watched.result()))
-        experts = float(np.mean([len(np.unique(ids)) for layer, ids in chosen.items() if layer < 0]))
-    floors = parts.floors(network(llm), requests, requests, length, experts)
-    return {"ms": ms, "idle": 1 - sum(found.values()) / ms, "distinct_experts": experts, **_split(found, floors)}
+        found["experts"] = _distinct_experts(device, watched.result(), found["launch"])
+    return found
+
+
+def _distinct_experts(device: Any, key: Any, launch: Launch) -> float:
+    """Runs the first step of `launch` again, and returns the mean over layers."""
+    packed = next(argument for argument in launch.arguments if isinstance(argument, np.ndarray))
+    arguments, results = ["weights", "caches", "nothing", "newest", packed], ["caches", "nothing", None, None, None]
+    *_, chosen = device.run(Launch(key, arguments, results))
+    return float(np.mean([np.isin(range(runs.EXPERTS), ids).sum() for layer, ids in chosen.items() if layer < 0]))
+
+
+def result(llm: LLM, name: str, found: dict[str, Any]) -> dict[str, Any]:
+    requests, length = CASES[name]
+    if name.startswith("decode"):
+        times, floors = found["times"], parts.floors(network(llm), requests, requests, length, found["experts"])
+        head = {"ms": found["ms"], "idle": 1 - sum(times.values()) / found["ms"], "distinct_experts": found["experts"]}
+    else:
+        recording, chunks = parts.Profile(), length // CHUNK
+        recording.start()
+        runs.token_times(llm, [runs.random_prompt(length)], 1)
+        times = {part: ms / chunks for part, ms in recording.stop().items()}
+        floors, busy = parts.floors(network(llm), CHUNK, 1, length // 2, runs.EXPERTS), sum(times.values()) * chunks
+        head = {"tokens_per_s": length / found["seconds"], "idle": 1 - busy / 1e3 / found["seconds"]}
+    return head | {"parts": {part: {"ms": ms, "floor_ms": floors.get(part)} for part, ms in times.items()}}
 
 
 def _with_choices(catalogue: Any, layout: Any) -> Any:
@@ -82,18 +97,19 @@ def _with_choices(catalogue: Any, layout: Any) -> Any:
     return key
 
 
-def _split(times: dict[str, float], floors: dict[str, float]) -> dict[str, Any]:
-    return {"parts": {part: {"ms": ms, "floor_ms": floors.get(part)} for part, ms in times.items()}}
-
-
 def run(specs: dict[str, tuple[int, int]], backend: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Nothing is profiled until everything is timed, in case the profiler leaves the host slower."""
     llm = start(kernel_backend=backend)
-    # A program's first launch builds its CUDA graph.
-    runs.token_times(llm, [runs.random_prompt(CHUNK)], 4)
-    runs.token_times(llm, [runs.random_prompt(16, seed) for seed in range(REQUESTS)], 4)
-    for name, (requests, length) in specs.items():
-        result = prefill(llm, length) if name.startswith("prefill") else decode(llm, requests, length)
-        yield name, result | {"peak_bytes": jax.devices()[0].memory_stats()["peak_bytes_in_use"]}
+    runs.token_times(llm, [runs.random_prompt(CHUNK)], 24)  # A program's first launch builds its CUDA graph.
+    sizes = sorted(set(specs.values()))
+    found = {size: timed(llm, *size, profile=size == sizes[-1]) for size in sizes}
+    for name, size in specs.items():
+        if name.startswith("decode") and "times" not in found[size]:
+            found[size]["times"] = timed(llm, *size, profile=True)["times"]
+        yield (
+            name,
+            result(llm, name, found[size]) | {"peak_bytes": jax.devices()[0].memory_stats()["peak_bytes_in_use"]},
+        )
 
 
 def describe(name: str, result: dict[str, Any]) -> str:

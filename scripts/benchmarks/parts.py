@@ -14,6 +14,7 @@ from dsa_jax.layers.linear import GroupedLinear, Linear
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
 
+OTHER = "routing, sampling and XLA's fusions"
 PARTS = {  # By kernel name. The first that matches counts.
     "experts": "routed_matmul|grouped_",
     "hyper-connections": "hyper_connection|split_matmul",
@@ -22,9 +23,8 @@ PARTS = {  # By kernel name. The first that matches counts.
     "indexer logits": "index_logits|gather_pages",
     "top-k": "top_k",
     "norms, RoPE, rounding, cache writes": "^rows_",
-    "routing and XLA's fusions": "",
+    OTHER: "",
 }
-HEAD = "head and sampler"
 
 
 class Profile:
@@ -33,23 +33,24 @@ class Profile:
         options.python_tracer_level = options.host_tracer_level = 0
         jax.profiler.start_trace(self._folder.name, profiler_options=options)
 
-    def stop(self, whole: bool = False) -> dict[str, float]:
-        """Milliseconds by part: in all, or else for one step. Kernels that run together share that time equally."""
+    def stop(self, layers: int | None = None) -> dict[str, float]:
+        """Milliseconds by part: in all, or for one step of `layers` layers. Kernels that overlap share the time."""
         jax.profiler.stop_trace()
         with self._folder as folder:
             data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
         lines = (line for plane in data.planes if "GPU" in plane.name for line in plane.lines)
         kernels = sorted(
-            (event.start_ns, event.end_ns, _part(event.name, str(dict(event.stats).get("hlo_module"))))
+            (event.start_ns, event.end_ns, _part(event.name))
             for line in lines
             if line.name.startswith("Stream")
             for event in line.events
             if not event.name.startswith(("MemcpyH2D", "MemcpyD2H"))
         )
         steps = 1
-        if not whole:  # From the end of one sampler to the end of the last.
-            ends = [i + 1 for i, k in enumerate(kernels[:-1]) if k[2] == HEAD != kernels[i + 1][2]]
-            kernels, steps = kernels[ends[0] : ends[-1]], len(ends) - 1
+        if layers:  # Whole steps, counted by their attention kernels, of which each layer has one.
+            marks = [i for i, kernel in enumerate(kernels) if kernel[2] == "attention"]
+            steps = (len(marks) - 1) // layers
+            kernels = kernels[marks[0] : marks[steps * layers]]
         edges = sorted(
             (time, change, part) for *span, part in kernels for time, change in zip(span, (1, -1), strict=True)
         )
@@ -61,8 +62,8 @@ class Profile:
         return dict(parts.most_common())
 
 
-def _part(kernel: str, program: str) -> str:
-    return HEAD if "sampler" in program else next(part for part, names in PARTS.items() if re.search(names, kernel))
+def _part(kernel: str) -> str:
+    return next(part for part, names in PARTS.items() if re.search(names, kernel))
 
 
 def floors(model: Model, tokens: int, requests: int, context: int, experts: float) -> dict[str, float]:
@@ -82,7 +83,8 @@ def floors(model: Model, tokens: int, requests: int, context: int, experts: floa
                     tokens * config.moe.active / matrix.shape[0],
                 )
             elif path[0] != "layers":
-                part, rows = HEAD, requests
+                # XLA makes one row's product with the head a fusion.
+                part, rows = OTHER if requests == 1 else part, requests
             read[part] += size
             work[part] += 2 * rows * values / rate
     for ratio in config.ratios:

@@ -64,8 +64,11 @@ def token_times(
     return np.array(times) - began
 
 
-def step_ms(times: np.ndarray, steps: int, skip: int = 4) -> float:
-    """The mean of `steps` steps in which every request decodes, soon after the last has begun to."""
+def step_ms(times: np.ndarray, steps: int, skip: int = 8) -> float:
+    """The mean of `steps` steps in which every request decodes, soon after the last has begun to.
+
+    Tokens come in bursts of up to 8, so `skip` and `steps` should be multiples of that.
+    """
     first, last = times[times[:, 0].argmax(), [skip, skip + steps]]
     if last > times[:, -1].min():
         raise RuntimeError("a request ended before the timed steps did")

@@ -29,8 +29,8 @@ def http(llm: LLM) -> dict[str, float]:
     prompts, count = [runs.random_prompt(128, seed) for seed in range(REQUESTS)], 512
     for length in 128, 512, 2048, CHUNK:  # Streams arrive in any grouping, and a first launch is slow.
         runs.token_times(llm, [runs.random_prompt(length)], 2)
-    runs.token_times(llm, prompts[:8], 4)
-    runs.token_times(llm, prompts, 4)
+    runs.token_times(llm, prompts[:8], 17)
+    runs.token_times(llm, prompts, 17)
     direct = runs.token_times(llm, prompts, count).max()
     fields = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     bodies = "\n".join(json.dumps({"prompt": prompt, "max_tokens": count} | fields) for prompt in prompts)
@@ -63,7 +63,7 @@ def sampling(llm: LLM) -> dict[str, float]:
     for requests in 1, REQUESTS:
         prompts = [runs.random_prompt(16, seed) for seed in range(requests)]
         for name, params in ("greedy", {}), ("top_p", {"temperature": 1.0, "top_p": 0.95}):
-            found[f"b{requests}_{name}_ms"] = runs.step_ms(runs.token_times(llm, prompts, 48, **params), 32, skip=8)
+            found[f"b{requests}_{name}_ms"] = runs.step_ms(runs.token_times(llm, prompts, 65, **params), 32, skip=16)
     return found
 
 
@@ -82,7 +82,7 @@ def steps(llm: LLM) -> dict[str, float]:
     prompts = [document + runs.random_prompt(100, seed) for seed in range(REQUESTS)]
     for name, some in ("b1_ms", prompts[:1]), ("b64_ms", prompts):
         times = runs.token_times(llm, some, 80)
-        found[name] = runs.step_ms(times, 48, skip=8)
+        found[name] = runs.step_ms(times, 48, skip=16)
     return found | {"accepted_drafts": llm._engine.driver.ranks.accepted}
 
 

@@ -36,17 +36,17 @@ def start(case: Slice, **options: Any) -> LLM:
         overrides |= {"use_index_cache": True, "index_topk_freq": case.index_topk_freq}
     sizes = {"max_running_requests": 1, "context_length": case.prompt + 2 * STEPS}
     llm = runs.start(case.model, overrides, warmup=False, **sizes | options)
-    runs.token_times(llm, [runs.random_prompt(8192)], 4)  # Compiles a full chunk and a decode step.
+    runs.token_times(llm, [runs.random_prompt(8192)], 24)  # Compiles a full chunk and a decode step.
     return llm
 
 
 def measure(llm: LLM, case: Slice) -> dict[str, float]:
     """The indexer's time is that of its logits and top-k, in a second prefill under the profiler."""
     prompts, profile = [runs.random_prompt(case.prompt)], parts.Profile()
-    times = runs.token_times(llm, prompts, STEPS + 8)
+    times = runs.token_times(llm, prompts, STEPS + 17)
     profile.start()
     runs.token_times(llm, prompts, 1)
-    by_part = profile.stop(whole=True)
+    by_part = profile.stop()
     return {
         "prefill_s": times[0, 0],
         "tokens_per_s": case.prompt / times[0, 0],

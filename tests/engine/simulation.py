@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from dsa_jax.engine.bursts import Burst
 from dsa_jax.engine.catalogue import DRAFT, RESTORE, SAVE, DraftAfter
 from dsa_jax.engine.packing import ON_DEVICE, Extra, SamplerInput, TrunkInput, VerifierInput
 from dsa_jax.engine.prefix_cache import extend_keys, first_key
@@ -41,6 +42,7 @@ class FakeDevice:
         self.catalogue = SimpleNamespace(
             ranks=ranks, vocab=1000, limits=limits, samplers=[SamplerInput(limits.slots)], **trunks
         )
+        self.catalogue.greedy = self.catalogue.samplers
         self.limits, self.picked, self.counts = limits, {}, Counter()
         self.pool = np.full((ranks, limits.pages + 1, limits.page_size), -7)
         self.newest, self.rings = np.full((2, ranks, limits.slots + 1), -7)
@@ -54,6 +56,10 @@ class FakeDevice:
             for rank, pairs in enumerate(packed):
                 target[rank, pairs[:, 1]] = source[rank, pairs[:, 0]]
             return ()
+        if isinstance(key, Burst):
+            return (
+                np.stack([self.burst(rank, key, row) for rank, row in enumerate(launch.arguments[-2])]).view(Result),
+            ) * 4
         samples = np.zeros((len(packed), self.limits.slots, 2, 1), np.int32).view(Result)
         for rank, fields in enumerate(map(key.split, packed)):
             if isinstance(key, TrunkInput):
@@ -62,6 +68,17 @@ class FakeDevice:
                 samples[rank, : len(self.picked[rank]), 0, 0] = self.picked[rank]
                 self.newest[rank, fields["slots"]] = samples[rank, :, 0, 0]
         return (samples,) * 5
+
+    def burst(self, rank, key, packed):
+        fields, samples = key.layout.split(packed), np.zeros((self.limits.slots, self.limits.burst, 2, 1), np.int32)
+        for i in range(key.rounds):
+            at, rows = fields["starts"] + i, np.arange(self.limits.slots)
+            self.trunk(
+                rank, **fields | {"positions": np.where(running := at < fields["lengths"], at, -1), "picks": rows}
+            )
+            samples[:, i, 0, 0], fields["tokens"] = self.picked[rank], np.full(len(rows), ON_DEVICE)
+            self.newest[rank, fields["slots"][running]] = self.picked[rank][running]
+        return samples
 
     def trunk(self, rank, tokens, positions, requests, starts, lengths, slots, picks, marks, page_table):
         pool, size, digests = self.pool[rank], self.limits.page_size, np.zeros(len(tokens), np.int64)
@@ -196,7 +213,7 @@ class Simulation:
                     self.remove(request)
         self.accepted.update(accepted.values())
         for rank, scheduler in enumerate(self.ranks.schedulers):
-            sizes = [piece.end - piece.start for piece in pieces if piece.request.rank == rank]
+            sizes = [piece.end - piece.start for piece in pieces if piece.request.rank == rank and not piece.burst]
             assert sum(size for size in sizes if size > 1) <= self.limits.chunk
             check_books(scheduler)
         return pieces
