@@ -37,7 +37,7 @@ class FakeDevice:
     """Reads a token's history through its page table. A ring holds a digest of the history that it has seen."""
 
     def __init__(self, limits, ranks):
-        trunks = {"decodes": [TrunkInput(limits.slots, True, limits)]}
+        trunks = {"decodes": [TrunkInput(rows, True, limits) for rows in (1, limits.slots)]}
         trunks["prefills"] = [TrunkInput(n, False, limits) for n in range(1, limits.step_tokens + 1)]
         self.catalogue = SimpleNamespace(
             ranks=ranks, vocab=1000, limits=limits, samplers=[SamplerInput(limits.slots)], **trunks
@@ -72,11 +72,11 @@ class FakeDevice:
     def burst(self, rank, key, packed):
         fields, samples = key.layout.split(packed), np.zeros((self.limits.slots, self.limits.burst, 2, 1), np.int32)
         for i in range(key.rounds):
-            at, rows = fields["starts"] + i, np.arange(self.limits.slots)
+            at, rows = fields["starts"] + i, np.arange(key.layout.requests)
             self.trunk(
                 rank, **fields | {"positions": np.where(running := at < fields["lengths"], at, -1), "picks": rows}
             )
-            samples[:, i, 0, 0], fields["tokens"] = self.picked[rank], np.full(len(rows), ON_DEVICE)
+            samples[rows, i, 0, 0], fields["tokens"] = self.picked[rank], np.full(len(rows), ON_DEVICE)
             self.newest[rank, fields["slots"][running]] = self.picked[rank][running]
         return samples
 

@@ -25,7 +25,7 @@ def test_arrivals_hits_evictions_preemptions_and_aborts(seed):
 def test_a_reply_made_in_bursts_is_cached_for_the_next_turn():
     simulation = Simulation(Limits(16, pages=14, slots=1, chunk=32, context=80, snapshots=6, burst=8))
     reply = simulation.run([1, 2, 3], new=50)
-    assert simulation.runner.device.counts[Burst] == 6
+    assert simulation.runner.device.counts[Burst] == 7  # Two to the first boundary, four, and the rest.
     assert simulation.run([*reply.tokens, 4]).cached_tokens == 48
 
 
