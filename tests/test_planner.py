@@ -148,6 +148,7 @@ def test_every_usual_topology_is_valid_and_they_grow():
         ("--topology h100:1 --context-length 99999999", "context_length=99999999"),
         ("--topology h100:1 --model /no/such/folder", "does not exist"),
         ("--topology h100:1 --tp-sise=2", "unrecognized arguments: --tp-sise"),
+        ("--topology v6e:2x2 --compile-layers -1", "compile_layers=-1"),
         ("", "required: --topology"),
     ],
 )
@@ -160,9 +161,9 @@ def test_bad_flags_are_named(flags, message, capsys):
 
 def test_without_libtpu_only_arithmetic_is_offered(monkeypatch, untraced):
     monkeypatch.setattr(chips, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match=r"needs libtpu.*dsa-jax\[tpu\].*--no-compile"):
+    with pytest.raises(ValueError, match=r"needs libtpu.*dsa-jax\[tpu\].*--compile-layers 0"):
         plan(FIXTURES / "v32", "v6e:2x2")
-    result = plan(FIXTURES / "v32", "tpu7x:2x2x1", compile=False)
+    result = plan(FIXTURES / "v32", "tpu7x:2x2x1", compile_layers=0)
     assert result.fits and result.devices == 8 and not result.steps
 
 

@@ -49,7 +49,7 @@ def describe(result: Plan) -> Iterator[str]:
     yield row("Prefill step", f"at least {prefill:.3g} ms for {result.chunked_prefill_size:,} tokens a rank")
     for name, step in result.steps.items():
         cache = "updated in place" if step.cache_in_place else "COPIED"
-        yield row(f"Compiled {name}", f"{sum(step.kernels.values())} kernel calls, cache {cache}")
+        yield row(f"Compiled {name}", f"{step.layers} layers, {sum(step.kernels.values())} kernel calls, cache {cache}")
 
 
 def run(argv: Sequence[str] | None) -> None:
@@ -58,18 +58,18 @@ def run(argv: Sequence[str] | None) -> None:
         description="Say whether a model fits some chips, from its config alone.",
         epilog="It takes the server's flags too (python -m dsa_jax.serve --help). With none that sizes the mesh, "
         "it chooses a layout of all the chips.",
-        usage="%(prog)s --model DIR_OR_ID --topology CHIP:SHAPE [--json] [--no-compile] [server flags]",
+        usage="%(prog)s --model DIR_OR_ID --topology CHIP:SHAPE [--json] [--compile-layers N] [server flags]",
         allow_abbrev=False,
     )
     parser.add_argument("--topology", required=True, help=f"such as v6e:4x4 or h100:8; chips are {', '.join(CHIPS)}")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--no-compile", action="store_true", help="plan a TPU by arithmetic too, in seconds")
+    parser.add_argument("--compile-layers", type=int, metavar="N", help="for a TPU: the first N, or 0 (default: all)")
     own, rest = parser.parse_known_args(argv)
     flags, _ = parse_flags(rest)
     if flags.model is None:
         parser.error("--model is required: a folder with config.json, or a hub id")
     given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}
-    result = plan(flags.model, own.topology, compile=not own.no_compile, **given)
+    result = plan(flags.model, own.topology, compile_layers=own.compile_layers, **given)
     print(json.dumps(asdict(result), indent=2) if own.json else "\n".join(describe(result)))
 
 

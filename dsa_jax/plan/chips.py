@@ -96,7 +96,7 @@ class Topology:
         if not find_spec("libtpu"):
             raise ValueError(
                 f"compiling for {self} needs libtpu, the TPU compiler: pip install 'dsa-jax[tpu]', "
-                "or use --no-compile to plan by arithmetic"
+                "or use --compile-layers 0 to plan by arithmetic"
             )
         # Its lock guards a chip, and none is used. Without the other two it prints errors about not finding one.
         quiet = {

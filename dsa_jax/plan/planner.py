@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import jax
 from jax.errors import JaxRuntimeError
 
 from checkpoints_convert.quantisation import declared
@@ -17,7 +18,7 @@ from dsa_jax.config import Config, MlaConfig, V4Config
 from dsa_jax.engine import memory
 from dsa_jax.engine.blueprint import Blueprint
 from dsa_jax.engine.catalogue import Catalogue
-from dsa_jax.engine.checks import refuse
+from dsa_jax.engine.checks import check_integer, refuse
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.scheduler import Limits
 from dsa_jax.plan import costs, steps
@@ -59,10 +60,15 @@ class Plan:
     smallest_flags: str | None = None
 
 
-def plan(model: str | os.PathLike, topology: str, *, compile: bool = True, **options: Any) -> Plan:
-    """`options` are those of `LLM`. If none describes the mesh, a layout of all the chips is chosen."""
+def plan(model: str | os.PathLike, topology: str, *, compile_layers: int | None = None, **options: Any) -> Plan:
+    """`options` are those of `LLM`. If none describes the mesh, a layout of all the chips is chosen.
+
+    For a TPU it compiles every layer, or only the first `compile_layers`, which may be 0.
+    """
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Before JAX can load libtpu, which would ask a cloud service where it is.
     target, asked = Topology.parse(topology), Options(**options)
+    if compile_layers is not None:
+        check_integer("compile_layers", compile_layers, 0)
     if asked.kernel_backend == ("gpu" if target.tpu else "tpu"):
         refuse("kernel_backend", asked.kernel_backend, f"'auto' or 'xla' on {target}")
     if (needed := asked.parallel.devices) > target.devices:
@@ -72,7 +78,7 @@ def plan(model: str | os.PathLike, topology: str, *, compile: bool = True, **opt
         planner = _Planner(model, asked)
         tried = [asked] if options.keys() & set(MESH_OPTIONS) else planner.layouts(target)
         found = planner.first_fit(tried, target)
-        result = planner.report(found or tried[0], target, compile)
+        result = planner.report(found or tried[0], target, compile_layers)
         if result.fits:
             return result
         least = target.devices + 1 if found else 1  # If only a compiled step was too large, so it would be on fewer.
@@ -103,9 +109,8 @@ class _Planner:
     def build(self, options: Options, **overrides: Any) -> models.Model:
         overrides = {**(options.hf_overrides or {}), **overrides}
         dtype = "auto" if self.quantisation and options.dtype == "bfloat16" else options.dtype
-        model = Blueprint(
-            self.folder, replace(options, load_format="dummy", dtype=dtype, hf_overrides=overrides)
-        ).build()
+        dummy = replace(options, load_format="dummy", dtype=dtype, hf_overrides=overrides)
+        model = Blueprint(self.folder, dummy).build()
         if self.quantisation and dtype == "float32":
             checkpoint.quantise_as_published(model, self.quantisation)
         return model
@@ -119,30 +124,36 @@ class _Planner:
                     return options
         return None
 
-    def report(self, options: Options, topology: Topology, compile: bool) -> Plan:
+    def report(self, options: Options, topology: Topology, compile_layers: int | None) -> Plan:
         model = self.whole if options.parallel == self.whole.parallel else self.build(options)
-        limits, reason = _limits(model, options, topology), None
+        limits = _limits(model, options, topology)
+        reason = limits if isinstance(limits, str) else None
         if isinstance(limits, str):  # Count what it would need with the pool that was asked for, or one page.
             least = replace(options, mem_fraction_static=None, max_total_tokens=options.max_total_tokens or PAGE_SIZE)
-            limits, reason = memory.plan(model, least, on_cpu=False, free=ENDLESS), limits
-        mesh: Any = options.parallel.mesh
+            limits = memory.plan(model, least, on_cpu=False, free=ENDLESS)
+        mesh = make_mesh(options.parallel, jax.devices()[:1] * options.parallel.devices)  # Enough for tracing.
         short = self.build(options, num_hidden_layers=_layers_of_every_kind(model.config))
         backends, fallbacks = steps.backends(Catalogue(short, mesh, limits, options))
 
         compiled: dict[str, Step] = {}
-        if compiling := compile and topology.tpu and not reason:
-            mesh = make_mesh(options.parallel, topology.compile_only_devices())
-        catalogue, scratch = Catalogue(model, mesh, limits, options), costs.working_bytes(model, limits)
-        if compiling:
-            logger.info("By arithmetic it fits, with %s. Add --no-compile to stop at that", flags_of(options))
+        scratch, depth = costs.working_bytes(model, limits), model.config.num_layers
+        layers = depth if compile_layers is None else min(compile_layers, depth)
+        if layers and topology.tpu and not reason:
+            chips = make_mesh(options.parallel, topology.compile_only_devices())
+            part = model if layers == depth else self.build(options, num_hidden_layers=layers)
+            logger.info("By arithmetic it fits, with %s", flags_of(options))
+            logger.info("Compiling %d layers, which takes minutes; --compile-layers takes fewer, or 0", layers)
             try:
-                compiled = steps.compile_steps(catalogue)
-                scratch = max(s.scratch_bytes for s in compiled.values()) + sum(s.code_bytes for s in compiled.values())
+                compiled = steps.compile_steps(Catalogue(part, chips, limits, options), layers)
+                # Layers share their scratch, but each has its own code.
+                code = sum(step.code_bytes for step in compiled.values()) * depth // layers
+                scratch = max(step.scratch_bytes for step in compiled.values()) + code
             except JaxRuntimeError as error:
                 if not str(error).startswith("RESOURCE_EXHAUSTED") or "hbm" not in str(error).lower():
                     raise
                 reason = f"the compiler says: {str(error).splitlines()[0]}"
-        weights, caches = memory.weight_bytes(model, options.parallel), steps.device_bytes(catalogue.state)
+        weights = memory.weight_bytes(model, options.parallel)
+        caches = steps.device_bytes(Catalogue(model, mesh, limits, options).state)
         if not reason and weights + caches + scratch > topology.memory:
             reason = "a step needs more than the engine sets aside for it; use a smaller max_total_tokens"
         return Plan(

@@ -20,6 +20,7 @@ FOLDERS = {"routed_matmul": "grouped_matmul", "few_rows_matmul": "matmul"}  # Ot
 class Step:
     """A compiled step, on one device."""
 
+    layers: int
     tokens: int
     scratch_bytes: int
     code_bytes: int
@@ -43,21 +44,23 @@ def backends(catalogue: Catalogue) -> tuple[dict[str, str], list[str]]:
     return dict(sorted(chosen.items())), fallbacks
 
 
-def compile_steps(catalogue: Catalogue) -> dict[str, Step]:
+def compile_steps(catalogue: Catalogue, layers: int) -> dict[str, Step]:
     """The largest of each kind."""
     steps = {}
     for name, key in ("decode", catalogue.decodes[-1]), ("prefill", catalogue.prefills[-1]):
-        logger.info("Compiling a %s step of %d tokens, which takes minutes for a whole model", name, key.tokens)
+        logger.info("Compiling a %s step of %d tokens", name, key.tokens)
         began = time.process_time()
-        steps[name] = _measure(catalogue, catalogue.compiled(key), key.tokens, began)
+        # The catalogue would keep each executable, which takes gigabytes.
+        steps[name] = _measure(catalogue, catalogue.trace(key).lower().compile(), layers, key.tokens, began)
     return steps
 
 
-def _measure(catalogue: Catalogue, compiled: Compiled, tokens: int, began: float) -> Step:
+def _measure(catalogue: Catalogue, compiled: Compiled, layers: int, tokens: int, began: float) -> Step:
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     kernels = Counter(re.findall(r'%([a-z_]+)\S* = .*custom_call_target="tpu_custom_call"', text))
     return Step(
+        layers=layers,
         tokens=tokens,
         scratch_bytes=memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         code_bytes=memory.generated_code_size_in_bytes,
