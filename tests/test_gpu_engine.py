@@ -18,6 +18,7 @@ from pallas_kernels.dispatch import device_obstacle
 
 pytestmark = pytest.mark.skipif(bool(device_obstacle()) or not find_spec("torch"), reason="needs Hopper and torch")
 families = pytest.mark.parametrize("family", ["v32", "glm", "v4"])
+FUSED = {"rows", "routing", "hyper_connections", "few_rows_matmul", "routed_matmul"}  # They skip odd shapes.
 OPTIONS = {"warmup": False, "max_running_requests": 2, "context_length": 1024, "chunked_prefill_size": 250}
 
 
@@ -34,6 +35,19 @@ def checkpoints(tmp_path_factory, worker_id):
 def errors(found, expected):
     """For each token."""
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def ops(caplog, backend):
+    return {line.split()[0] for line in caplog.messages if f"uses the {backend} back end" in line}
+
+
+def check_decoding(llm, prompt, rounding):
+    """Decode steps have kernels of their own, and must agree with a prefill of the same tokens."""
+    params = SamplingParams(max_tokens=40, temperature=0, logprobs=0, ignore_eos=True)
+    for start, done in zip([prompt, prompt[:130]], llm.generate([prompt, prompt[:130]], params), strict=True):
+        logits = llm.logits(start + done.token_ids)[len(start) - 1 : -1].astype(np.float64)
+        logprobs = logits[np.arange(40), done.token_ids] - np.log(np.exp(logits).sum(1))
+        assert np.median(np.abs(logprobs - done.logprobs)) < 2 * rounding * logits.std()
 
 
 @families
@@ -69,19 +83,14 @@ def test_kernels_give_the_xla_results_within_rounding(checkpoints, family, cache
     caplog.clear()
     with caplog.at_level(logging.INFO, "dsa_jax"):
         llm = LLM(checkpoints / family, **options)
-    assert caplog.text.count("uses the gpu back end") == 4 + (family == "v4") and "xla back end" not in caplog.text
+    assert ops(caplog, "gpu") >= {"indexer", "topk", "sparse_attention", "rows"} and ops(caplog, "xla") <= FUSED
     gpu = llm.logits(prompt)
 
     rounding, apart, off = (np.median(errors(*pair)) for pair in [(xla, exact), (gpu, xla), (gpu, exact)])
     print(f"{family}, {cache}: XLA to float32 {rounding:.1e}, Pallas to float32 {off:.1e}, Pallas to XLA {apart:.1e}")
     assert apart < 1.5 * rounding and off < 1.25 * rounding
 
-    # Decode steps have kernels of their own, and must agree with a prefill of the same tokens.
-    params = SamplingParams(max_tokens=40, temperature=0, logprobs=0, ignore_eos=True)
-    for start, done in zip([prompt, prompt[:130]], llm.generate([prompt, prompt[:130]], params), strict=True):
-        logits = llm.logits(start + done.token_ids)[len(start) - 1 : -1].astype(np.float64)
-        logprobs = logits[np.arange(40), done.token_ids] - np.log(np.exp(logits).sum(1))
-        assert np.median(np.abs(logprobs - done.logprobs)) < 2 * rounding * logits.std()
+    check_decoding(llm, prompt, rounding)
 
 
 @families
@@ -102,11 +111,13 @@ def test_kernels_select_what_xla_selects(checkpoints, family):
 def test_quantised_weights_run_on_the_kernels(checkpoints, family, preset, caplog, monkeypatch):
     prompt = np.load(checkpoints / family / "expected.npz")["prompt"].tolist()
     formats = {key: PRESETS[preset][key] for key in ("quantization_config", "expert_dtype") if key in PRESETS[preset]}
-    options = OPTIONS | {"load_format": "dummy", "hf_overrides": formats | {"index_topk": 768}}
+    sizes = {"index_topk": 768, "hidden_size": 1024, "n_routed_experts": 32, "moe_intermediate_size": 256}
+    options = OPTIONS | {"load_format": "dummy", "hf_overrides": formats | sizes}
     with caplog.at_level(logging.INFO, "dsa_jax"):
-        gpu = LLM(checkpoints / family, **options).logits(prompt)
-    assert any(line.startswith("matmul uses the gpu") for line in caplog.messages)
-    assert "xla back end" not in caplog.text
+        llm = LLM(checkpoints / family, **options)
+        gpu = llm.logits(prompt)
+    assert ops(caplog, "gpu") >= {"matmul", *FUSED} - ({"hyper_connections"} if family == "v32" else set())
+    assert ops(caplog, "xla") <= {"rows"}
     xla = LLM(checkpoints / family, kernel_backend="xla", **options).logits(prompt)
     # The same quantised weights, with nothing rounded. Dummy weights are quantised only when `dtype` is "auto".
     monkeypatch.setattr(blueprint, "choose_precision", lambda *_: Precision(np.dtype("float32")))
@@ -115,3 +126,4 @@ def test_quantised_weights_run_on_the_kernels(checkpoints, family, preset, caplo
     rounding, apart, off = (np.median(errors(*pair)) for pair in [(xla, exact), (gpu, xla), (gpu, exact)])
     print(f"{family}, quantised: XLA to float32 {rounding:.1e}, Pallas to float32 {off:.1e}, Pallas to XLA {apart:.1e}")
     assert apart < 1.5 * rounding < 0.5 and off < 1.25 * rounding
+    check_decoding(llm, prompt, rounding)
