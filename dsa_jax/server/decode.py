@@ -22,7 +22,7 @@ from dsa_jax.server.prefill import CHECK, PREFILL
 
 logger = logging.getLogger(__name__)
 
-PATIENCE = 10  # Timeouts that a prompt may wait for its next parcel, at a server that shows signs of life.
+PATIENCE = 10  # Timeouts that a prompt may make no progress, at a server that still sends heartbeats.
 HINTS = {401: "; give both the same --api-key", 404: "; start it with --disaggregation-mode prefill"}
 
 
@@ -148,7 +148,7 @@ class _Fetch:
                 self._scores += [Sample(token, logprob, dict(top)) for token, logprob, top in line.get("scores", ())]
                 latest = time.monotonic() if line else latest
                 if time.monotonic() - latest > PATIENCE * peer.timeout:
-                    raise TimeoutError(f"it has sent nothing of a prompt for {PATIENCE * peer.timeout:g} seconds")
+                    raise TimeoutError(f"a prompt has made no progress for {PATIENCE * peer.timeout:g} seconds")
         raise ConnectionError("it has hung up")
 
     def _wanted(self) -> bool:

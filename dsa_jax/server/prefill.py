@@ -1,6 +1,6 @@
 """A prefill server's routes. It computes a prompt, and offers its state in parcels as the pages fill.
 
-The reply is a JSON object a line: where to pull from, then scores, parcels and empty signs of life, then the end.
+The reply is a JSON object a line: where to pull from, then progress, scores, parcels and heartbeats, then the end.
 """
 
 import asyncio
@@ -149,6 +149,7 @@ class _Shipment:
             self._server.metrics.cached_tokens.inc(self.request.cached_tokens or 0)
         self._computed = max(self._computed, result.end)
         self._progress.set()
+        self._lines.put_nowait({"computed": self._computed})
 
     async def _watch(self) -> None:
         """Raises when the decode server hangs up, or the engine stops."""

@@ -11,15 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pytest
+from loopback import serving
 from test_hosts import listening
 
 from dsa_jax.engine.blueprint import Blueprint
+from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.identity import digest, identify
 from dsa_jax.engine.options import Options
+from dsa_jax.server.app import Role
 from dsa_jax.sharding import make_mesh
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +36,21 @@ DRAFTING = "--load-format dummy --speculative-num-steps 2"  # The fixtures have 
 SALTS = map(str, count())
 
 
-class Server:
+class Client:
+    def __init__(self, http):
+        self.http = http
+
+    def __getitem__(self, metric):
+        return float(re.search(rf"^dsa:{metric} (\S+)", self.http.get("/metrics").text, re.M)[1])
+
+    def complete(self, prompt, **more):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **GREEDY, **more}).raise_for_status().json()
+
+    def settles(self):
+        until(lambda: self["num_open_transfers"] == self["num_used_tokens"] == self["num_running_reqs"] == 0)
+
+
+class Server(Client):
     def __init__(self, stack, log, *flags, devices=1):
         env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
         command = [sys.executable, "-m", "dsa_jax.serve", *COMMON.split(), *map(str, flags)]
@@ -44,15 +62,6 @@ class Server:
         if ready := re.search(r"Ready: serving \S+ at (\S+)", self.log()):
             self.url, key = ready[1], {"Authorization": "Bearer k"}
             self.http = stack.enter_context(httpx.Client(base_url=self.url, headers=key, timeout=300, trust_env=False))
-
-    def __getitem__(self, metric):
-        return float(re.search(rf"^dsa:{metric} (\S+)", self.http.get("/metrics").text, re.M)[1])
-
-    def complete(self, prompt, **more):
-        return self.http.post("/v1/completions", json={"prompt": prompt, **GREEDY, **more}).raise_for_status().json()
-
-    def settles(self):
-        until(lambda: self["num_open_transfers"] == self["num_used_tokens"] == self["num_running_reqs"] == 0)
 
 
 @contextmanager
@@ -225,12 +234,28 @@ def test_every_family_on_unlike_meshes(start, model, layers, both, for_prefill, 
 
 
 @pytest.mark.slow
-def test_the_trained_blocks_drafts_are_as_good_as_on_one_server(start):
-    flags = ["--dtype", "float32", "--speculative-num-steps", 2, "--disaggregation-timeout", 300]
-    prefill = start(*flags, "--disaggregation-mode", "prefill")
-    decode, text = start(*flags, prefill=[prefill.url]), (ROOT / "docs/caching.md").read_text()[:700]
-    agree(prefill, decode, text, max_tokens=60)
-    assert decode["spec_accept_length"] == prefill["spec_accept_length"] > 1
+def test_on_the_default_device_the_demo_drafts_as_well_as_alone_and_survives_a_preemption():
+    options = Options(
+        dtype="float32",
+        speculative_num_steps=2,
+        max_running_requests=2,
+        max_total_tokens=1024,
+        chunked_prefill_size=512,
+        warmup=False,
+    )
+    with ExitStack() as stack:
+
+        def start(role):
+            stack.callback((engine := Engine(None, options, transfers=True)).driver.close)
+            return Client(stack.enter_context(serving(SimpleNamespace(_engine=engine), role=role)).http)
+
+        prefill = start(Role("prefill", timeout=300))
+        decode = start(Role("decode", [str(prefill.http.base_url)], timeout=300))
+        agree(prefill, decode, "The quick brown fox jumps over the lazy dog. " * 15, max_tokens=60)
+        assert decode["spec_accept_length"] == prefill["spec_accept_length"] > 1
+        agree(prefill, decode, [prompt(480, seed) for seed in (1, 2)], max_tokens=400)
+        assert decode["local_prefills_total"] == 0 < decode["num_preemptions"]
+        prefill.settles(), decode.settles()
 
 
 @pytest.mark.slow
