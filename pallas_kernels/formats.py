@@ -25,7 +25,18 @@ def take(stored: Stored, rows: Array) -> Stored:
 
 def put(stored: Stored, rows: Array, new: Stored) -> Stored:
     """Rows must differ, except for a spare one, which ends up holding anything."""
-    # Without that promise a GPU writes narrow types by compare-and-swap, and takes 0.4 s over a chunk's padding.
+    if len(rows) > 1:
+        return _scatter(stored, rows, new)
+
+    def twice(stored: Stored, rows: Array, new: Stored) -> Stored:
+        # XLA's CPU back end makes one row's scatter a slice, fuses that twice, and so copies the whole pool.
+        return _scatter(stored, *jax.tree.map(lambda x: jnp.concatenate([x, x]), (rows, new)))
+
+    return lax.platform_dependent(stored, rows, new, cpu=twice, default=_scatter)
+
+
+def _scatter(stored: Stored, rows: Array, new: Stored) -> Stored:
+    # Without the promise that rows differ, a GPU writes narrow types by compare-and-swap: 0.4 s for a chunk's padding.
     return tuple(part.at[rows].set(update, unique_indices=True) for part, update in zip(stored, new, strict=True))
 
 

@@ -22,10 +22,10 @@ LEVELS = [
     "dsa_jax.checkpoint dsa_jax.placement dsa_jax.random_weights dsa_jax.sampling dsa_jax.text",
     "dsa_jax.engine",
     "dsa_jax.llm",
-    "dsa_jax.research dsa_jax.demo dsa_jax.plan",
+    "dsa_jax.research dsa_jax.demo",
     "dsa_jax.__init__",
     "dsa_jax.server",
-    "dsa_jax.serve",
+    "dsa_jax.serve dsa_jax.plan",
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path

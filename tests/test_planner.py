@@ -100,6 +100,15 @@ def test_a_model_that_does_not_fit_names_the_smallest_topology(config_of, capsys
     assert all(find_spec(f"pallas_kernels.{op}") for op in result["backends"])
 
 
+def test_a_prefill_server_has_less_room(config_of, capsys, untraced):
+    flags = ["--model", str(config_of("DeepSeek-V3.2")), "--topology", "h200:1", "--json"]
+    pools = []
+    for mode in "null", "prefill":
+        main([*flags, "--hf-overrides", '{"num_hidden_layers": 4}', "--disaggregation-mode", mode])
+        pools.append(json.loads(capsys.readouterr().out)["max_total_tokens"])
+    assert pools[1] < pools[0]
+
+
 def test_the_pool_follows_the_allocators_share(config_of, monkeypatch, untraced):
     folder, options = config_of("DeepSeek-V3.2"), {"hf_overrides": {"num_hidden_layers": 4}}
     usual = plan(folder, "h200:1", **options)

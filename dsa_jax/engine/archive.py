@@ -18,10 +18,14 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-import dsa_jax
 import pallas_kernels
 
 logger = logging.getLogger(__name__)
+
+_PACKAGES = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+_FILES = sorted(path for package in _PACKAGES for path in package.rglob("*.py"))
+# As it is imported. Later, the files may no longer be the code that runs.
+SOURCE = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES if path.is_file())).digest()
 
 
 class Archive:
@@ -29,10 +33,7 @@ class Archive:
 
     def __init__(self, folder: Path, mesh: Mesh, about: Any) -> None:
         self.folder, self.devices = folder, list(mesh.devices.flat)
-        self.digest = hashlib.sha256()
-        for package in dsa_jax, pallas_kernels:
-            for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-                self.digest.update(path.read_bytes())
+        self.digest = hashlib.sha256(SOURCE)
         libraries = [version(name) for name in ("jax", "jaxlib", "flax")], self.devices[0].client.platform_version
         settings = sorted(jax.config.values.items()), [os.environ.get(x) for x in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         devices = dict(mesh.shape), [(device.id, device.device_kind) for device in self.devices]

@@ -53,7 +53,7 @@ class Compiler:
         self.archived: Sequence[Hashable] = ()  # The programs that are slow to trace.
         self._traced: dict[Hashable, Traced] = {}
         self._compiled: dict[Hashable, Compiled] = {}
-        self._logged: set[dispatch.Choice] = set()
+        self.choices: set[dispatch.Choice] = set()
         self._interpreter = dispatch.same_interpreter()  # The driver traces on a thread of its own.
 
     def trace(self, key: Hashable, tracer: Callable[..., Traced]) -> Traced:
@@ -62,8 +62,8 @@ class Compiler:
             with self._interpreter(), dispatch.record() as choices:
                 self._traced[key] = tracer(key)
             for choice in choices:
-                if choice not in self._logged:
-                    self._logged.add(choice)
+                if choice not in self.choices:
+                    self.choices.add(choice)
                     logger.info("%s uses the %s back end: %s", *choice)
         return self._traced[key]
 

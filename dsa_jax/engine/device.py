@@ -32,6 +32,10 @@ class Device:
         if catalogue.steady:
             self._buffers = steady.Buffers(catalogue.mesh)
 
+    def warm_up(self) -> None:
+        for key in filter(self.catalogue.is_steady, self.catalogue.decodes):
+            self._buffers.warm_up(self.catalogue.compiled(key), self._place)
+
     def run(self, launch: Launch) -> tuple:
         """Returns every result, without waiting for them."""
         if self.announce:

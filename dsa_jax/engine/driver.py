@@ -103,7 +103,8 @@ class Driver:
             while idle or not self._inbox.empty():
                 command, idle = self._inbox.get(), False
                 if command is None:
-                    return
+                    # A step that ended while Python was exiting would abort the process.
+                    return None if self.failure else self.runner.wait()
                 command()
                 del command  # It may hold device arrays.
             pieces = self.ranks.schedule()

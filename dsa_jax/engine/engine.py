@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from dsa_jax.engine import memory
 from dsa_jax.engine.blueprint import Blueprint
 from dsa_jax.engine.catalogue import Catalogue
@@ -63,7 +65,9 @@ class Engine:
             device = self._load(blueprint, hosts, transfers)
             if not hosts.leads:
                 hosts.follow(device)
-        except BaseException:
+        except BaseException as error:
+            if not hosts.leads and jax.distributed.is_initialized() and isinstance(error, Exception):
+                hosts.close(f"{type(error).__name__}: {error}")  # JAX would abort the process once rank 0 has gone.
             hosts.abandon()
             raise
         if not hosts.leads:
@@ -90,9 +94,11 @@ class Engine:
         accelerated = mesh.devices.flat[0].platform != "cpu"
         if accelerated and options.nnodes == 1:
             catalogue.use_archive()
-        if accelerated if options.warmup is None else options.warmup:
+        if warm := accelerated if options.warmup is None else options.warmup:
             catalogue.warm_up()
         device = Device(network, catalogue)  # After compiling, which tunes kernels in device memory.
+        if warm:
+            device.warm_up()
         hosts.gather("ready")
         return device
 
@@ -134,9 +140,8 @@ class Engine:
             limit = min(len(ids) + int(p.max_tokens or self.limits.context), self.limits.context)
             seed, constrain = secrets.randbits(64) if p.seed is None else int(p.seed), constraints[id(p)]
             keys, cacheable = [first_key(p.cache_salt)], self._cacheable(ids, limit, tools)
-            extend_keys(
-                keys, ids[:cacheable], self.limits.page_size, self.limits.depth > 0
-            )  # Not on the driver's thread.
+            # Here, so that the driver's thread does not hash a long prompt.
+            extend_keys(keys, ids[:cacheable], self.limits.page_size, self.limits.depth > 0)
             for copy in range(copies):
                 request = Request(ids.copy(), limit, p, (seed + copy) % 2**64, score_prompt=score_prompts)
                 request.cacheable, request.keys = cacheable, keys.copy()
@@ -176,12 +181,12 @@ class Engine:
         """Compiles the grammar, if there is one. The result makes a prompt's constraint."""
         if not is_constrained(p, tools):
             return None
-        from dsa_jax.engine.lookahead import LookaheadConstraint
+        from dsa_jax.text.constraints import GrammarConstraint
         from dsa_jax.text.grammars import write_grammar
 
         vocabulary, tokenizer = self.vocabulary, self.need_tokenizer("a constraint")
         matcher = vocabulary.compile(write_grammar(p.json_schema, p.regex, p.structural_tag, tools))
-        return lambda ids: LookaheadConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
+        return lambda ids: GrammarConstraint(vocabulary, matcher, tokenizer.opens_reasoning(ids))
 
     def ids(
         self, prompt: Any, name: str = "the prompt", generating: bool = True, add_special_tokens: bool = True

@@ -117,8 +117,11 @@ class Hosts:
             link.close()
 
     def _send(self, value: Any, arrays: Sequence[np.ndarray] = ()) -> None:
-        for link in self._links.values():
-            link.send(value, arrays)
+        for rank, link in self._links.items():
+            try:
+                link.send(value, arrays)
+            except OSError:
+                self._lose(rank)
 
     def _listen(self, rank: int) -> None:
         try:
@@ -127,8 +130,11 @@ class Hosts:
                 if message[0] == GOODBYE:
                     return
         except (EOFError, OSError, ValueError):
-            if not self._closed:
-                self._exit(f"the engine has stopped: the link to node_rank {rank} is lost")
+            self._lose(rank)
+
+    def _lose(self, rank: int) -> None:
+        if not self._closed:
+            self._exit(f"the engine has stopped: the link to node_rank {rank} is lost")
 
     def _exit(self, reason: str) -> NoReturn:
         """Another thread may be in a collective that will never end, and only the end of the process frees it."""

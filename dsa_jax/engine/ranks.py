@@ -7,7 +7,7 @@ from dsa_jax.engine.scheduler import Limits, Scheduler
 
 
 class Ranks:
-    """Requests wait in one line until some rank has a slot, so none is left queueing while another rank idles."""
+    """Requests wait in one line until some rank has a slot and pages, so none queues while another rank idles."""
 
     def __init__(self, limits: Limits, count: int = 1) -> None:
         self.limits, self.schedulers = limits, [Scheduler(limits) for _ in range(count)]
@@ -35,10 +35,10 @@ class Ranks:
     def schedule(self) -> list[Piece]:
         for scheduler in self.schedulers:
             scheduler.publish()
-        while self.waiting and (vacant := [i for i, one in enumerate(self.schedulers) if one.open < self.limits.slots]):
+        while self.waiting and (rank := self._choose(next(iter(self.waiting)))) is not None:
             request, _ = self.waiting.popitem(last=False)
-            request.rank = min((self.schedulers[i].cost(request), i) for i in vacant)[1] if vacant[1:] else vacant[0]
-            self.schedulers[request.rank].add(request)
+            request.rank = rank
+            self.schedulers[rank].add(request)
         by_rank = [scheduler.schedule() for scheduler in self.schedulers]
         pieces = [piece for some in by_rank for piece in some]
         if pieces and (rounds := self.limits.rounds(max(map(len, by_rank)))) > 1:
@@ -46,3 +46,10 @@ class Ranks:
             if min(rooms) and max(rooms) > max(1, rounds // 4):  # A burst runs all its rounds, even if empty.
                 return [self.schedulers[piece.request.rank].lengthen(piece, rounds) for piece in pieces]
         return pieces
+
+    def _choose(self, request: Request) -> int | None:
+        vacant = [i for i, one in enumerate(self.schedulers) if one.open < self.limits.slots]
+        if not vacant or len(self.schedulers) == 1:
+            return next(iter(vacant), None)
+        (waits, _), rank = min((self.schedulers[i].cost(request), i) for i in vacant)
+        return None if waits else rank

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -114,8 +115,8 @@ class Runner:
         state, packed = ["caches", "snapshots" if layout.marks else "nothing"], np.stack([*map(layout.pack, by_rank)])
         # `read` touches the hidden states only of a step that samples nothing, or probes.
         transient = probes == {None} and any(piece.samples for piece in pieces)
-        arguments, names = ["weights", *state, "newest", packed], [*state, "picked", hidden, None]
-        results = self.device.run(Launch(layout, arguments, names, transient))
+        names = [*state, "picked", hidden, None]
+        results = self.device.run(Launch(layout, ["weights", *state, "newest", packed], names, transient))
         *_, picked, _, selections = results
         step = Step(by_rank, layout, picked, hidden, selections, packed, saves)
         if scoring:
@@ -123,6 +124,10 @@ class Runner:
         if not any(piece.request.constraint and piece.request.unread > 1 for piece in pieces):
             self.sample(step)
         return step
+
+    def wait(self) -> None:
+        """Until the device has run all that was launched."""
+        jax.block_until_ready(self.device.arrays)
 
     def sample(self, step: Step) -> None:
         """Launches the latest step's sampler and all that follows it, unless that is done."""

@@ -5,11 +5,12 @@ thousand kernels that takes the host longer than the step takes the card. Weight
 results are written over the last step's, the input is copied to one place, and scratch is kept from small arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
@@ -56,12 +57,17 @@ class Buffers:
             self._fences.append(fence.block_until_ready())
             gap.delete()
 
+    def warm_up(self, program: Compiled, place: Callable[[np.ndarray], Any]) -> None:
+        """Compiles the small programs around its launch."""
+        packed, _ = self._zeros(program)
+        self._overwrite(packed, place(np.zeros(packed.shape, packed.dtype)))
+
+    def _zeros(self, program: Compiled) -> tuple[Array, list[Array]]:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self._place), tuple(program.args_info[0][-2:]))
+
     def run(self, program: Compiled, arguments: Sequence[Any], transient: bool) -> tuple:
         """The hidden states of a `transient` launch last only until the program's next."""
-        if program not in self._kept:
-            shapes = tuple(program.args_info[0][-2:])
-            self._kept[program] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self._place), shapes)
-        packed, spare = self._kept.pop(program)
+        packed, spare = self._kept.pop(program, None) or self._zeros(program)
         packed = self._overwrite(packed, arguments[-1])
         results = program(*arguments[:-1], packed, spare)
         if transient:

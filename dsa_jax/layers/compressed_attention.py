@@ -42,8 +42,8 @@ class CompressedAttention(nnx.Module):
     def __call__(self, x: Input, state: State) -> Float[Array, "tokens hidden"]:
         config, dim, backend, tokens = self.config, self.config.head_dim, state.backend, len(state.tokens)
         indexers = [self.indexer] if hasattr(self, "indexer") else []
-        parts = [self.compressor, *indexers] if self.ratio else []
-        x.feed(self.q_down, self.kv, *(linear for part in parts for linear in part.readers))
+        readers = self.compressor.readers if self.ratio else []
+        x.feed(self.q_down, self.kv, *readers, *(linear for indexer in indexers for linear in indexer.readers))
         q_latent = Input(Rows(self.q_down(x), backend).then(self.q_norm.step))
         q_latent.feed(self.q_up, *(indexer.q for indexer in indexers))
         turn = rotation(state.positions, self.rope)
@@ -66,6 +66,6 @@ class CompressedAttention(nnx.Module):
             value_dim=dim,
         )
         # Values are the rotated keys, so turning back by the query's position leaves only relative positions.
-        mixed = mixed.then(rotation(-state.positions, self.rope)).array()
-        low_rank = self.out_down(Input(Rows(mixed.reshape(tokens, -1), backend)))
+        turned = mixed.then(rotation(-state.positions, self.rope)).array()
+        low_rank = self.out_down(Input(Rows(turned.reshape(tokens, -1), backend)))
         return self.out_up(Input(Rows(low_rank, backend)))

@@ -59,8 +59,10 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Input, chosen: Int[Array, "tokens n"]) -> Float[Array, "tokens n hidden"]:
         def activate(gate_up: Array) -> Array | Rounded:
-            halves = map(self.gate_up.result, jnp.split(gate_up, 2, axis=-1)) if self.gate_up.straddle else [gate_up]
-            return Input(Rows(SwiGlu(*halves, limit=self.limit), x.backend)).operand(self.down)
+            gate, up = gate_up, None
+            if self.gate_up.straddle:
+                gate, up = map(self.gate_up.result, jnp.split(gate_up, 2, axis=-1))
+            return Input(Rows(SwiGlu(gate, up, self.limit), x.backend)).operand(self.down)
 
         rows = x.operand(self.gate_up)
         return through_experts(rows, chosen, self.gate_up.stored(), activate, self.down.stored(), x.backend)

@@ -69,7 +69,8 @@ def run(argv: Sequence[str] | None) -> None:
     if flags.model is None:
         parser.error("--model is required: a folder with config.json, or a hub id")
     given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}
-    result = plan(flags.model, own.topology, compile_layers=own.compile_layers, **given)
+    transfers = flags.disaggregation_mode != "null"
+    result = plan(flags.model, own.topology, compile_layers=own.compile_layers, transfers=transfers, **given)
     print(json.dumps(asdict(result), indent=2) if own.json else "\n".join(describe(result)))
 
 

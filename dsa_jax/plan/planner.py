@@ -15,7 +15,7 @@ from checkpoints_convert.quantisation import declared
 from dsa_jax import checkpoint, models
 from dsa_jax.batch import PAGE_SIZE
 from dsa_jax.config import Config, MlaConfig, V4Config
-from dsa_jax.engine import memory
+from dsa_jax.engine import memory, parcels
 from dsa_jax.engine.blueprint import Blueprint
 from dsa_jax.engine.catalogue import Catalogue
 from dsa_jax.engine.checks import check_integer, refuse
@@ -60,10 +60,18 @@ class Plan:
     smallest_flags: str | None = None
 
 
-def plan(model: str | os.PathLike, topology: str, *, compile_layers: int | None = None, **options: Any) -> Plan:
+def plan(
+    model: str | os.PathLike,
+    topology: str,
+    *,
+    compile_layers: int | None = None,
+    transfers: bool = False,
+    **options: Any,
+) -> Plan:
     """`options` are those of `LLM`. If none describes the mesh, a layout of all the chips is chosen.
 
-    For a TPU it compiles every layer, or only the first `compile_layers`, which may be 0.
+    For a TPU it compiles every layer, or only the first `compile_layers`, which may be 0. `transfers` counts the
+    parcels of a prefill or decode server.
     """
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Before JAX can load libtpu, which would ask a cloud service where it is.
     target, asked = Topology.parse(topology), Options(**options)
@@ -75,7 +83,7 @@ def plan(model: str | os.PathLike, topology: str, *, compile_layers: int | None 
         advice = f"sizes that need at most the {target.devices} devices of {target}; these need {needed}"
         refuse("tp_size", asked.tp_size, advice)
     with dispatch.assume(target.kind):
-        planner = _Planner(model, asked)
+        planner = _Planner(model, asked, transfers)
         tried = [asked] if options.keys() & set(MESH_OPTIONS) else planner.layouts(target)
         found = planner.first_fit(tried, target)
         result = planner.report(found or tried[0], target, compile_layers)
@@ -89,9 +97,9 @@ def plan(model: str | os.PathLike, topology: str, *, compile_layers: int | None 
 
 
 class _Planner:
-    def __init__(self, model: str | os.PathLike, asked: Options) -> None:
+    def __init__(self, model: str | os.PathLike, asked: Options, transfers: bool) -> None:
         blueprint = Blueprint(model, replace(asked, load_format="dummy"))
-        self.asked, self.folder = asked, blueprint.folder
+        self.asked, self.folder, self.transfers = asked, blueprint.folder, transfers
         # Unlike dummy weights, a checkpoint's stay quantised whatever the dtype.
         self.quantisation = None if asked.load_format == "dummy" else declared(blueprint.raw)
         one_device = {name: getattr(Options, name) for name in (*MESH_OPTIONS, "enable_dsa_prefill_context_parallel")}
@@ -120,13 +128,13 @@ class _Planner:
         for options in tried:
             if self.weights < options.tp_size * topology.memory:
                 model = self.build(options) if options.enable_dp_lm_head else self.whole
-                if isinstance(_limits(model, options, topology), Limits):
+                if isinstance(self.limits(model, options, topology), Limits):
                     return options
         return None
 
     def report(self, options: Options, topology: Topology, compile_layers: int | None) -> Plan:
         model = self.whole if options.parallel == self.whole.parallel else self.build(options)
-        limits = _limits(model, options, topology)
+        limits = self.limits(model, options, topology)
         reason = limits if isinstance(limits, str) else None
         if isinstance(limits, str):  # Count what it would need with the pool that was asked for, or one page.
             least = replace(options, mem_fraction_static=None, max_total_tokens=options.max_total_tokens or PAGE_SIZE)
@@ -152,6 +160,7 @@ class _Planner:
                 if not str(error).startswith("RESOURCE_EXHAUSTED") or "hbm" not in str(error).lower():
                     raise
                 reason = f"the compiler says: {str(error).splitlines()[0]}"
+        scratch += parcels.device_bytes(model.caches(), limits.parcel) if limits.parcel else 0
         weights = memory.weight_bytes(model, options.parallel)
         caches = steps.device_bytes(Catalogue(model, mesh, limits, options).state)
         if not reason and weights + caches + scratch > topology.memory:
@@ -178,13 +187,12 @@ class _Planner:
             reason=reason,
         )
 
-
-def _limits(model: models.Model, options: Options, topology: Topology) -> Limits | str:
-    """Or why the engine would not start."""
-    try:
-        return memory.plan(model, options, on_cpu=False, free=topology.memory)
-    except ValueError as error:
-        return str(error)
+    def limits(self, model: models.Model, options: Options, topology: Topology) -> Limits | str:
+        """Or why the engine would not start."""
+        try:
+            return memory.plan(model, options, on_cpu=False, free=topology.memory, transfers=self.transfers)
+        except ValueError as error:
+            return str(error)
 
 
 def _layers_of_every_kind(config: Config) -> int:

@@ -38,7 +38,7 @@ def backends(catalogue: Catalogue) -> tuple[dict[str, str], list[str]]:
     """Each folder's kernel, if any call takes it, and the reasons of the calls that could not."""
     for key in catalogue.decodes[0], catalogue.decodes[-1], catalogue.prefills[-1]:
         catalogue.trace(key)
-    choices = sorted(catalogue.compiler._logged, key=lambda choice: (choice.backend != "xla", choice))
+    choices = sorted(catalogue.compiler.choices, key=lambda choice: (choice.backend != "xla", choice))
     chosen = {FOLDERS.get(op, op): str(backend) for op, backend, _ in choices}
     fallbacks = [f"{op}: {why}" for op, backend, why in choices if backend == "xla" and why != "asked for"]
     return dict(sorted(chosen.items())), fallbacks

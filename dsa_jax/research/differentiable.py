@@ -2,13 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.engine.checks import check_integer
+from dsa_jax.engine.checks import check_integer, refuse
 from dsa_jax.layers.linear import Input
 from dsa_jax.layers.matrix import Matrix
 from dsa_jax.models import Model
@@ -33,24 +35,49 @@ def forward(
     `index_loss` is the KL divergence from attention to the indexer over the entries that were read, so it is the
     dense warm-up's loss with `selector=dense`. It moves only the indexers, and `logits` move all but them.
     """
-    tokens = jnp.asarray(tokens)
+    if not isinstance(model, Model):
+        refuse("model", model, "a Lab's model, as in forward(lab.model, tokens)")
+    if not callable(selector):
+        refuse("selector", selector, "a function of Candidates, such as research.dense")
+    given, tokens = tokens, jnp.asarray(tokens)
     if tokens.ndim != 1 or not len(tokens) or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be one sequence of ids, not {tokens.dtype}{list(tokens.shape)}")
+    known = [x for x in jax.tree.leaves(given) if not isinstance(x, jax.core.Tracer)]
+    if known and not 0 <= np.min(known) <= np.max(known) < model.config.vocab_size:
+        refuse("tokens", given, f"ids in the vocabulary, from 0 to {model.config.vocab_size - 1}")
     if k is not None and not isinstance(k, Array):
         check_integer("k", k, 0, 2**31 - 1)
     state = CachelessState(tokens, selector, k)
-    logits = model.logits(with_detached_indexers(model)(state))
+    model = with_detached_indexers(model)
+    for matrix in _quantised(model):
+        matrix.scale.set_value(_untrainable(matrix.scale.get_value()))
+    logits = model.logits(model(state))
     return Output(logits, sum((reading.index_loss().mean() for reading in state.readings.values()), jnp.zeros(())))
 
 
 def dequantised(model: Model) -> Model:
     """A copy whose FP8 and FP4 matrices are expanded to its `dtype`. Gradients cannot pass through those formats."""
     copy = nnx.clone(model)
-    for matrix in [module for _, module in nnx.iter_modules(copy) if isinstance(module, Matrix) and module.quantised]:
+    for matrix in _quantised(copy):
         matrix.weight.set_value(matrix.expanded(copy.precision.dtype))
         matrix.quantised = False
         del matrix.scale
     return copy
+
+
+def _quantised(model: Model) -> list[Matrix]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, Matrix) and module.quantised]
+
+
+@jax.custom_jvp
+def _untrainable(scales: Array) -> Array:
+    return scales
+
+
+@_untrainable.defjvp
+def _refuse_gradient(*_: Any) -> Any:
+    # Or its values would get zeros, and an optimiser would quietly train only its scales.
+    raise ValueError("a quantised matrix has no gradient; expand the model first, with research.dequantised")
 
 
 class Detached(nnx.Module):

@@ -19,7 +19,7 @@ from dsa_jax.llm import LLM
 from dsa_jax.models import Model
 from dsa_jax.research import passes
 from dsa_jax.research.results import HiddenStates, Maps, Search, Selections, Sweep, Trace
-from dsa_jax.research.selectors import Selector, indexer
+from dsa_jax.research.selectors import Selector, indexer, saved_in
 from pallas_kernels.arrays import round_up
 
 type Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
@@ -79,7 +79,7 @@ class Lab:
         found = self._run(passes.readings, ids, selector, k)
         scores, masks, attention = ({layer: parts[i][real] for layer, parts in found.items()} for i in range(3))
         return Trace(
-            tokens=[tokenizer.label(token) if tokenizer else str(token) for token in ids],
+            tokens=[tokenizer.label(token) if tokenizer else f" {token}" for token in ids],
             ratio=self._ratio,
             scores=Maps(scores, "index score"),
             selections=Selections.of(masks, min(self._k(k), max(len(ids), self._k(None)))),
@@ -100,7 +100,7 @@ class Lab:
         if not isinstance(selectors, Mapping) or not selectors:
             refuse("selectors", selectors, "a dict such as {'window': research.window}")
         ks = [self._k(k) for k in ([None] if ks is None else _listed("ks", ks, "a list such as [16, 64]"))]
-        every = [_as_argument(selector) for selector in selectors.values()]
+        every = [self._argument(selector) for selector in selectors.values()]
         losses, accuracies = np.empty((2, len(every), len(ks)))
         for i, j in tqdm(list(np.ndindex(losses.shape)), desc="Sweeping", delay=2):
             losses[i, j], right = self._score(examples, Partial(passes.one_of, every, np.int32(i)), ks[j])
@@ -173,7 +173,7 @@ class Lab:
         # Four sizes between powers of two, so that prompts of like length share a program.
         size = round_up(len(ids), max(64, 2 ** (len(ids).bit_length() - 3)))
         tokens = np.pad(np.array(ids, np.int32), (0, size - len(ids)))
-        arguments = keep, self._backend, self.model, tokens, _as_argument(selector), np.int32(self._k(k))
+        arguments = keep, self._backend, self.model, tokens, self._argument(selector), np.int32(self._k(k))
         needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._program.eval_shape(*arguments)))
         if needed > MAX_RESULT_BYTES:
             raise ValueError(
@@ -182,12 +182,25 @@ class Lab:
             )
         return jax.device_get(self._program(*arguments))
 
+    def _argument(self, selector: Selector) -> Partial:
+        """The arrays of a `Partial` are arguments of the program, so changing them compiles nothing."""
+        if not callable(selector):
+            refuse("selector", selector, "a function of Candidates, such as research.window")
+        if isinstance(selector, Partial):
+            self._check_replay(saved_in(selector))
+            return selector
+        if getattr(selector, "__module__", None) == indexer.__module__:
+            return Partial(selector)
+        return Partial(lambda candidates: selector(candidates))  # Traced afresh: it may read variables that change.
 
-def _as_argument(selector: Selector) -> Partial:
-    """The arrays of a `Partial` are arguments of the program, so changing them compiles nothing."""
-    if not callable(selector):
-        refuse("selector", selector, "a function of Candidates, such as research.window")
-    return selector if isinstance(selector, Partial) else Partial(selector)
+    def _check_replay(self, saved: Mapping[int, np.ndarray]) -> None:
+        shared = self.model.config.shared_indexers
+        for layer, rows in saved.items():
+            if layer not in self._layers:
+                raise ValueError(f"replay has layer {layer}, which makes no selection; use some of {self._layers}")
+            lender = max(other for other in self._layers if other <= layer and not shared[other])
+            if not np.array_equal(rows, saved.get(lender, ())):
+                raise ValueError(f"layer {layer} reads what layer {lender} selects, so replay its rows as that layer's")
 
 
 def _listed(name: str, values: Any, advice: str) -> Any:

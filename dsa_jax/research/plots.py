@@ -117,6 +117,7 @@ def by_k(ks: np.ndarray, measures: Mapping[str, Mapping[str, np.ndarray]]) -> An
         axes.set_xticks(range(len(ks)), ks[order])
         axes.set(xlabel="k", ylabel=label)
         axes.grid(alpha=0.3)
+    panels[0].set_ylim(-0.04, 1.04)  # It is a share.
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 

@@ -1,6 +1,6 @@
 """What a `Lab` returns: NumPy arrays, mostly in dicts by layer. Each `plot` returns a Matplotlib figure."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -100,7 +100,7 @@ class Trace:
         """Where one token looks: each layer's index scores, what it selected, and the text that it attends to most."""
         if not -len(self.tokens) <= token < len(self.tokens):
             raise ValueError(f"token={token} is not valid; use a position below {len(self.tokens)}, or -1 for the last")
-        if not set(layers or ()) <= self.scores.keys():
+        if not (isinstance(layers, Collection | None) and set(layers or ()) <= self.scores.keys()):
             raise ValueError(f"layers={layers} is not valid; use some of {list(self.scores)}")
         rows = {n: (self.scores[n][token], self.selections[n][token], self.attention[n][token]) for n in self.scores}
         return plots.gaze({n: rows[n] for n in layers or rows}, self.tokens[: token % len(self.tokens) + 1], self.ratio)

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from dsa_jax.engine.checks import refuse
 from pallas_kernels.arrays import pad_to
 
 type Mask = Bool[Array, "tokens entries"]
@@ -60,11 +61,18 @@ def random(candidates: Candidates) -> Mask:
 
 def replay(selections: Mapping[int, ArrayLike]) -> Selector:
     """Saved entry numbers, as `LLM.selections` gives them. The indexer serves other layers, and later tokens."""
+    if not isinstance(selections, Mapping):
+        refuse("selections", selections, "a dict by layer, such as trace.selections")
     saved = {int(layer): np.asarray(rows) for layer, rows in selections.items()}
     for layer, rows in saved.items():
         if rows.ndim != 2 or rows.dtype.kind != "i":
             raise ValueError(f"selections[{layer}] must be int[tokens, k], not {rows.dtype}{list(rows.shape)}")
     return Partial(_replay, saved)
+
+
+def saved_in(selector: Partial) -> Mapping[int, np.ndarray]:
+    """What it replays, if `replay` made it."""
+    return selector.args[0] if selector.func is _replay else {}
 
 
 def _replay(saved: dict[int, Array], candidates: Candidates) -> Mask:

@@ -75,6 +75,7 @@ def sampling_params(given: Mapping[str, Any], **settled: Any) -> SamplingParams:
     if "no_stop_trim" in values:  # SGLang's name.
         values["include_stop_str_in_output"] = flag(values, "no_stop_trim")
         del values["no_stop_trim"]
+    values = {name: value for name, value in values.items() if name not in SALTS or value != ""}
     if "extra_key" in values:
         salts = [values.pop(name) for name in sorted(SALTS) if name in values]
         if not all(isinstance(salt, str) for salt in salts):

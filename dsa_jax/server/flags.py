@@ -123,6 +123,8 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options
     if flags.max_queued_requests < 0:
         parser.error("--max-queued-requests must be 0 or more")
     flags.model = flags.model or flags.positional_model
+    if flags.warmup is None and flags.model:  # On a CPU, the demo's first answer would wait a minute for it.
+        flags.warmup = True
     _rename(vars(flags))
     _translate(flags)
     _translate_drafts(flags)
@@ -163,7 +165,6 @@ def _parser() -> _Parser:
         names = "--" + option.name.replace("_", "-"), *ALIASES.get(option.name, "").split()
         add(*names, default=None, help=option.metadata["about"], **how)
     add("--skip-server-warmup", dest="warmup", action="store_false", help="the same as --no-warmup")
-    parser.set_defaults(warmup=True)
     add("--attn-dp-size", type=int, metavar="N", help="the same as --dp-size N --enable-dp-attention")
     add("--enable-expert-parallel", action="store_true", help="as in vLLM: deal the experts over tp times dp devices")
     add("--speculative-algorithm", "--speculative-algo", metavar="X", help=f"EAGLE or NEXTN: {DRAFTS} MTP drafts")

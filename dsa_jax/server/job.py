@@ -27,17 +27,17 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._calls: deque[Callable[[], None]] = deque()
-        self._waking = False
+        self._waking: asyncio.AbstractEventLoop | None = None
 
     def post(self, loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
         self._calls.append(call)
-        if not self._waking:
-            self._waking = True
+        if self._waking is not loop:
+            self._waking = loop
             with suppress(RuntimeError):  # The loop closes before the driver does.
                 loop.call_soon_threadsafe(loop.call_later, self.DELAY, self._empty)
 
     def _empty(self) -> None:
-        self._waking = False
+        self._waking = None
         while self._calls:
             asyncio.get_running_loop().call_soon(self._calls.popleft())
 

@@ -1,7 +1,9 @@
 """Follows generated tokens through a grammar, with llguidance."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from copy import copy
 from types import SimpleNamespace
 
 import llguidance
@@ -54,6 +56,17 @@ class GrammarConstraint:
 
     def mask(self) -> bytes:
         return self._own().compute_bitmask() if self._reasoning is None else self._vocabulary.all_but_eos
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """The next token's, and one after each draft for as long as the grammar allows them."""
+        masks, ahead = [self.mask()], copy(self)
+        ahead._shared = True  # So it advances a matcher of its own.
+        with suppress(ValueError):  # The request itself fails there, if that draft is accepted.
+            for token in drafts:
+                if not masks[-1][token // 8] >> token % 8 & 1 or ahead.advance(token):
+                    break
+                masks.append(ahead.mask())
+        return masks
 
     def advance(self, token: int) -> bool:
         tokens = [token]

@@ -42,7 +42,7 @@ def choose_shape(rows: int, experts: int, weights: Array | Quantised) -> Shape |
     _, outputs, inputs = weights.shape
     tile = 8 if rows <= 2 * experts else 16 if rows <= 12 * experts else 32
     # Warps, passes and stages: the largest blocks that fit, and of which there are still about two waves.
-    sizes = (16, 2, 3), (16, 2, 2), (8, 1, 4), (4, 1, 4)
+    sizes = [(16, 2, 3), (16, 2, 2), (8, 1, 4), (4, 1, 4)]
     sizes = sizes[2:] if tile == 8 else sizes  # Two of those share a multiprocessor.
     shapes = [gpu_fp4.Shape(rows, *size) for rows in range(tile, 0, -8) for size in sizes]
     fitting = [shape for shape in shapes if shape.shared_bytes(inputs) <= SHARED_BYTES]

@@ -23,6 +23,7 @@ class Rule:
 def route(logits: Array, bias: Array | None, chosen: Array | None, real: Array, rule: Rule) -> tuple[Array, Array]:
     scores = jax.nn.sigmoid(logits) if rule.scoring == "sigmoid" else jnp.sqrt(jax.nn.softplus(logits))
     if chosen is None:
+        assert bias is not None
         chosen = _choose(scores + bias, rule)
     weights = jnp.take_along_axis(scores, chosen, axis=1)
     if rule.normalise:

@@ -49,6 +49,8 @@ def obstacle(start: Start, steps: Sequence[Step], spec: ShapeDtypeStruct, target
     if any(isinstance(step, Rotate) and (not step.interleaved or step.cos.shape[1] % 8) for step in steps):
         return "rotary pairs are not neighbours, in a multiple of 8"
     match target:
+        case Rounding() if dim % BLOCK:
+            return f"vectors of {dim} are not whole blocks of {BLOCK}"
         case Fp8Rows() if target.fp8_dim % target.block or target.block > WARP * spread[1] or target.rope_dim % 16:
             return f"{target} has a short or long block"
         case IndexKeys() if not target.fp8 or spread[0] > WARP:
@@ -87,16 +89,16 @@ class _Thread:
                 return lanes.to_bfloat16([x * lanes.sigmoid(x) * y for x, y in zip(gates, ups, strict=True)])
             case Gated():
                 ratio, dim = start.biases.shape
-                rows = start.values.at[self.token], start.gates.at[self.token]
-                rows += (start.biases.at[lax.rem(start.positions[self.token], ratio)],)
+                rows = [start.values.at[self.token], start.gates.at[self.token]]
+                rows.append(start.biases.at[lax.rem(start.positions[self.token], ratio)])
                 parts = [lanes.load(row, lax.rem(self.first, dim), self.width) for row in rows]
                 return [lax.select(self.first < dim, x, gate + bias) for x, gate, bias in zip(*parts, strict=True)]
             case Pool():
                 return lanes.to_bfloat16(self._pool(start))
             case Merge():
-                head, parts = lax.div(self.first, start.parts.shape[3]), range(start.parts.shape[0])
-                vectors = [self.load(start.parts.at[i, self.token]) for i in parts]
-                logs = [start.log_totals[i, self.token, head] for i in parts]
+                head, splits = lax.div(self.first, start.parts.shape[3]), range(start.parts.shape[0])
+                vectors = [self.load(start.parts.at[i, self.token]) for i in splits]
+                logs = [start.log_totals[i, self.token, head] for i in splits]
                 largest = reduce(lax.max, logs)
                 shares = [lanes.exp(x - largest) for x in logs]
                 factor = lanes.reciprocal(reduce(lax.add, shares))

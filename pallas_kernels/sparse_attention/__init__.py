@@ -70,6 +70,10 @@ def attend_rows(
     """
     sink = jnp.full(q.shape[1], -jnp.inf, jnp.float32) if sink is None else jnp.asarray(sink, jnp.float32)
     match choose("sparse_attention", backend, gpu.obstacle(q, sources, value_dim), tpu.obstacle(q, sources)):
+        case "gpu" if gpu.pads_heads(heads := q.shape[1], value_dim):
+            q, sink = jnp.pad(q, ((0, 0), (0, 8 - heads), (0, 0))), jnp.pad(sink, (0, 8 - heads))
+            options: dict[str, Any] = {"scale": scale, "value_dim": value_dim, "interpret": interpret}
+            found = attend(q, sources, sink=sink, backend=backend, **options)[:, :heads]
         case "gpu":
             found = gpu.attend(q, sources, sink, float(scale), value_dim, interpret)
         case "tpu":

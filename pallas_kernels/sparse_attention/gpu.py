@@ -32,11 +32,16 @@ PER_HEAD, PER_ROW = TILE.reduce(1), TILE.reduce(0)
 LOG2_E = math.log2(math.e)
 
 
+def pads_heads(heads: int, value_dim: int) -> bool:
+    """A wide mesh leaves a published model fewer than 8. The caller adds more, since 64 are computed anyway."""
+    return heads in (1, 2, 4) and value_dim == 512
+
+
 def obstacle(q: Array, sources: Sequence[Source], value_dim: int) -> str | None:
     _, heads, dim = q.shape
     if q.dtype != jnp.bfloat16:
         return f"queries are {q.dtype}, not bfloat16"
-    if heads % (8 if heads < HEADS else HEADS):
+    if heads % (8 if heads < HEADS else HEADS) and not pads_heads(heads, value_dim):
         return f"{heads} heads are neither a multiple of {HEADS} nor a smaller multiple of 8"
     if dim % 64 or dim > 576 or value_dim % 128:
         return f"rows of {dim} with values of {value_dim} are not multiples of 64 and 128, up to 576"

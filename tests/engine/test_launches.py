@@ -1,14 +1,18 @@
 """What makes a GPU's launches and starts cheap, run here on the CPU."""
 
 import logging
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from reference_models import FIXTURES, expected, relative_error
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.engine import steady
+from dsa_jax.engine import archive, steady
+from dsa_jax.engine.archive import Archive
 from dsa_jax.engine.catalogue import Catalogue
+from dsa_jax.sharding import Parallel, make_mesh
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 SMALL = {"dtype": "float32", "max_running_requests": 2, "chunked_prefill_size": 2, "context_length": 256}
@@ -37,6 +41,47 @@ def test_steady_buffers_stay_in_place_and_change_no_result(mesh, monkeypatch):
     assert len(places) == 12 and len(set(places)) == 1
     assert llm.generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
     assert relative_error(llm.logits(prompts[0]), np.asarray(plain.logits(prompts[0]))) < 1e-6  # It ends on one token.
+
+
+def test_nothing_compiles_around_a_steady_step_after_warm_up(monkeypatch):
+    monkeypatch.setattr(steady, "wanted", lambda mesh: True)
+    monkeypatch.setattr(Catalogue, "warm_up", lambda self: [*map(self.compiled, [self.decodes[0], self.greedy[0]])])
+    llm, events = start(warmup=True), []
+
+    def listen(name, duration, **details):
+        events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        llm.generate([[1]], GREEDY)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert events == []
+
+
+def test_one_requests_decode_step_copies_no_pool():
+    llm = LLM(hf_overrides={"num_hidden_layers": 2}, max_running_requests=1, max_total_tokens=2**19)
+    catalogue = llm._engine.driver.runner.catalogue
+    largest = max(array.size * array.dtype.itemsize for array in catalogue.state["caches"])
+    assert catalogue.compiled(catalogue.decodes[0]).memory_analysis().temp_size_in_bytes < largest / 4
+
+
+def test_closing_waits_for_the_step_that_was_launched_ahead(monkeypatch):
+    """A step that ends while Python is exiting aborts the process."""
+    llm, waited = start(), []
+    monkeypatch.setattr(jax, "block_until_ready", waited.append)
+    arrays = llm._engine.driver.runner.device.arrays
+    del llm
+    assert len(waited) == 1 and waited[0] is arrays
+
+
+def test_the_archives_key_is_of_the_source_that_was_imported(monkeypatch, tmp_path):
+    mesh = make_mesh(Parallel())
+    before = Archive(tmp_path, mesh, None)._path("key")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"edited since")
+    assert Archive(tmp_path, mesh, None)._path("key") == before
+    monkeypatch.setattr(archive, "SOURCE", b"another")
+    assert Archive(tmp_path, mesh, None)._path("key") != before
 
 
 def test_an_archived_trunk_is_not_traced_again_unless_it_differs_or_is_damaged(tmp_path, caplog):

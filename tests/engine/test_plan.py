@@ -133,7 +133,7 @@ def test_auto_dtype_follows_the_config(raw, dtype):
         ({"max_total_tokens": 100}, "256 or more"),
         ({"max_running_requests": 0}, "1 or more"),
         ({"chunked_prefill_size": 1.5}, "an integer"),
-        ({"context_length": 10**6}, "8192"),
+        ({"context_length": 10**6}, "5120"),
         ({"mem_fraction_static": 90}, "to 1"),
         ({"warmup": "no"}, "false"),
         ({"tp_size": 64}, "tp_size=1"),

@@ -14,6 +14,9 @@ from dsa_jax.engine import memory
 from dsa_jax.engine.blueprint import Blueprint
 from dsa_jax.engine.catalogue import Catalogue
 from dsa_jax.engine.options import Options
+from dsa_jax.engine.ranks import Ranks
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.scheduler import Limits
 from dsa_jax.sharding import make_mesh
 
 V32 = Path(__file__).parents[1] / "fixtures/v32"
@@ -60,6 +63,23 @@ def test_every_kind_of_request_gets_the_same_answer_on_any_rank():
         ((rank,), (alone,)) = run([case])
         assert rank == 0 and len(alone) >= 12
         np.testing.assert_allclose(numbers, alone, atol=1e-4)
+
+
+def test_no_request_queues_for_pages_while_a_rank_is_empty():
+    ranks = Ranks(Limits(page_size=4, pages=16, slots=64, chunk=64, context=64), 2)
+    requests, steps = [Request([1] * 40, 40 + new) for new in (20, 2) * 4], 0
+    for request in requests:
+        ranks.add(request)
+    while pieces := ranks.schedule():
+        assert all(one.running for one in ranks.schedulers) or not any(
+            one.waiting for one in [ranks, *ranks.schedulers]
+        )
+        steps += 1
+        for request in (piece.request for piece in pieces if piece.samples):
+            request.append(1)
+            if len(request.tokens) == request.limit:
+                ranks.remove(request)
+    assert all(len(request.tokens) == request.limit for request in requests) and steps == 44
 
 
 def test_a_step_compiles_from_a_config_alone_and_takes_the_planned_bytes():

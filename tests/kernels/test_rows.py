@@ -32,6 +32,12 @@ def test_norm_then_rotate(backend, shape, first):
     assert_close(found, exact(rms_norm(f64(x), 1 if first else f64(weight), 0.5)))
 
 
+@pytest.mark.parametrize("dim", [32, 64])
+def test_rows_narrower_than_a_block_are_rounded_without_the_kernel(dim):
+    rows = Rows(normal(np.random.default_rng(0), 2, dim), "gpu").then(Norm(None, 1e-6))
+    assert_close(rows.rounded(True).expand(BF16), rms_norm(f64(rows.start), 1, 1e-6), 6e-2)
+
+
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_rounding_is_that_of_the_format(backend, power_of_two):
     x = normal(np.random.default_rng(1), 5, 384) * jnp.asarray([0, 1e-6, 1, 30, 1e4], BF16)[:, None]

@@ -60,7 +60,7 @@ def check_indexed(how, tokens, heads, dim, k, with_sink, dtype=BF16, tolerance=5
 
 
 @every_backend
-@pytest.mark.parametrize(("heads", "dim", "k", "with_sink"), [(64, 512, 70, True), (8, 576, 40, False)])
+@pytest.mark.parametrize(("heads", "dim", "k", "with_sink"), [(64, 512, 70, True), (4, 576, 40, False)])
 def test_rows_by_index(how, heads, dim, k, with_sink):
     check_indexed(how, 3, heads, dim, k, with_sink)
 
@@ -131,7 +131,7 @@ def test_last_rows_of_a_pool_of_over_2_to_the_31_values(backend):
 
 
 @pytest.mark.parametrize("layout", FORMATS)
-@pytest.mark.parametrize(("tokens", "heads"), [(8192, 128), (8192, 8), (1, 64)])
+@pytest.mark.parametrize(("tokens", "heads"), [(8192, 128), (8192, 4), (1, 64)])
 def test_lowers_for_cuda(layout, tokens, heads):
     shape, row = jax.ShapeDtypeStruct, FORMATS[layout]
     rows, per_token = shape((2**20, *row.parts[0].shape), row.parts[0].dtype), shape((tokens,), jnp.int32)

@@ -41,4 +41,5 @@ def slow(*values):
 def on_mesh(model, function, *arrays):
     """`function(model, *arrays)` as the engine would run it. Arrays and results have a leading rank axis."""
     mesh = make_mesh(model.parallel)
-    return per_rank(function, mesh, flatten(model, mesh)[0])(jax.tree.leaves(nnx.state(model)), *arrays)
+    program = per_rank(lambda *arguments: [function(*arguments)], mesh, flatten(model, mesh)[0])
+    return program(jax.tree.leaves(nnx.state(model)), *arrays)[0]

@@ -1,5 +1,6 @@
 """Experts, quantised matrices and the draft block on a mesh."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -59,7 +60,7 @@ def test_no_token_is_dropped_however_experts_are_chosen(name):
     lone[-1, :70] = 0
     assert capacity(3 * 101 // 2, 8) < 70  # So it takes several rounds.
     cases = np.stack([np.zeros_like(mixed), mixed, lone, np.full_like(mixed, -1)], 1)
-    actual = on_mesh(model, lambda model, x, cases: jax.lax.map(lambda tokens: moe(model, x, tokens), cases), x, cases)
+    actual = on_mesh(model, lambda model, x, cases: jax.lax.map(partial(moe, model, x), cases), x, cases)
     for rank, case in np.ndindex(cases.shape[:2]):
         assert relative_error(actual[rank, case], plain(x[rank], cases[rank, case])) < 1e-5
 

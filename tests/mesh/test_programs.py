@@ -72,6 +72,23 @@ def test_a_layer_exchanges_only_activations(tmp_path, raw, name, wanted):
     assert cut < memory.argument_size_in_bytes - memory.alias_size_in_bytes <= cut + small + batch
 
 
+@pytest.mark.parametrize(
+    ("raw", "name", "sampler"),
+    [
+        (MLA, "tp8 dp2 ep4 attention", {"all-gather": 2, "all-to-all": 1}),
+        slow(MLA, "tp8 dp2 ep4 attention head", {"all-gather": 1}),
+        slow(V4, "tp8 robin", {"all-gather": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_decoding_exchanges_only_activations_and_logits(tmp_path, raw, name, sampler):
+    programs = catalogue(tmp_path, raw, name, dtype="float32")
+    kinds, largest = collectives(programs.compiled(programs.decodes[-1]))
+    assert kinds["all-reduce"] >= 3 and largest < 4096 * 48 / 4  # A quarter of one matrix of one expert.
+    kinds, largest = collectives(programs.compiled(programs.greedy[-1]))
+    assert kinds == sampler and largest == 8 * 4096
+
+
 def test_one_device_has_no_collective(tmp_path):
     programs = catalogue(tmp_path, MLA, "attention seq")
     for key in programs.prefills[-1], programs.samplers[0]:

@@ -52,10 +52,8 @@ def test_it_is_small_and_is_what_the_script_trains():
 
 
 def test_recall_of_100_facts_and_at_full_length(demo):
-    assert (
-        recall(demo(), [*(research.recall_question(100, seed) for seed in range(2)), *full_questions(DEMO_FOLDER, 1)])
-        == 1
-    )
+    questions = [*(research.recall_question(100, seed) for seed in range(2)), *full_questions(DEMO_FOLDER, 1)]
+    assert recall(demo(), questions) == 1
 
 
 @pytest.mark.slow
@@ -110,6 +108,15 @@ def test_the_differentiable_pass_gives_the_engines_logits(demo):
     lab = research.Lab(llm := demo("float32"))
     ids = lab.ids(research.recall_question(20).messages)
     assert relative_error(jax.jit(research.forward)(lab.model, np.array(ids)).logits, llm.logits(ids)) < 1e-4
+
+
+def test_the_readmes_example_prints_what_it_says(demo, monkeypatch, capsys):
+    monkeypatch.setattr(dsa_jax, "LLM", demo)
+    (code,), names = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text()), {}
+    exec(code, names)
+    answer, calls = capsys.readouterr().out.splitlines()
+    assert answer == "The code for marlo is 4821." and "lookup" in calls and "zelda" in calls
+    assert list(names["chosen"]) == [1, 2, 3, 4]
 
 
 def run_notebook(name, demo, monkeypatch, **sizes):

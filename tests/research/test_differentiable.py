@@ -21,8 +21,7 @@ def case(*values):
     return pytest.param(*values, marks=slow)
 
 
-@slow
-@pytest.mark.parametrize("family", [*FAMILIES, *QUANTISED])
+@pytest.mark.parametrize("family", [name if name == "v32" else case(name) for name in (*FAMILIES, *QUANTISED)])
 def test_logits_are_those_of_transformers(start, family):
     wanted = expected(family)
     logits = jax.jit(research.forward)(start(family)[1].model, wanted["prompt"]).logits
@@ -111,6 +110,31 @@ def test_the_index_loss_is_the_kl_divergence_over_what_was_read(start, selector)
     assert wanted > 0.01 and actual == pytest.approx(wanted, rel=1e-4)
 
 
+def test_the_target_is_attention_summed_over_heads_beside_a_window_and_a_sink():
+    rng, window = np.random.default_rng(0), 4
+    q, recent, rows, sink = (rng.normal(size=size).astype(np.float32) for size in [(10, 3, 8), (10, 8), (6, 8), 3])
+    mask = rng.random((10, 6)) < 0.6
+    _, actual = jax.jit(lambda: cacheless._attend(q, (recent, window), rows, mask, sink, 0.5, 8))()
+    for t in range(10):
+        keys = np.concatenate([rows[mask[t]], recent[max(t + 1 - window, 0) : t + 1]])
+        by_head = softmax(np.column_stack([0.5 * q[t] @ keys.T, sink]), axis=1)
+        np.testing.assert_allclose(3 * np.asarray(actual)[t, mask[t]], by_head.sum(0)[: mask[t].sum()], rtol=1e-4)
+
+
+def test_the_gradient_of_a_quantised_matrix_is_refused(start):
+    model = start("v32-fp8", overrides=(("num_hidden_layers", 1),))[1].model
+
+    def gradient(model):
+        graph, indexers, rest = nnx.split(model, research.INDEXERS, ...)
+        loss = jax.jit(lambda p: research.forward(nnx.merge(graph, p, rest), [1, 2, 3], research.dense).index_loss)
+        return jax.eval_shape(jax.grad(loss), indexers)
+
+    with pytest.raises(ValueError, match="research.dequantised"):
+        gradient(model)
+    assert jax.tree.leaves(gradient(research.dequantised(model)))
+    assert jax.eval_shape(research.forward, model, np.arange(3)).logits.shape[0] == 3
+
+
 def test_top_mask_is_a_stable_sort():
     rng = np.random.default_rng(0)
     for _ in range(40):
@@ -129,5 +153,12 @@ def test_bad_input_is_refused_before_any_work(start):
             research.forward(model, tokens)
     with pytest.raises(ValueError, match="k=-1"):
         research.forward(model, [1], k=-1)
+    for tokens in [5, 10**6], np.array([-3]):
+        with pytest.raises(ValueError, match="ids in the vocabulary"):
+            research.forward(model, tokens)
+    with pytest.raises(ValueError, match="lab.model"):
+        research.forward(start("v32")[1], [1])
+    with pytest.raises(ValueError, match="selector='dense'"):
+        research.forward(model, [1], "dense")
     with pytest.raises(ValueError, match="at most 16384 tokens"):
         jax.eval_shape(research.forward, model, np.zeros(16385, np.int32))

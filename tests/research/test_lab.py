@@ -89,6 +89,21 @@ def test_the_indexer_takes_over_where_a_replay_ends(small):
     np.testing.assert_array_equal(replayed, np.concatenate([saved, own[100:]]))
 
 
+def test_a_selector_sees_a_variable_change(small):
+    def fixed(candidates):
+        return jnp.full((len(candidates.visible), 1), entry)
+
+    for entry in 0, 3:
+        assert small.trace([1] * 8, fixed).selections[0][-1, 0] == entry
+
+
+def test_a_shared_layer_cannot_be_replayed_apart_from_its_lender(start):
+    rows = np.zeros((2, 1), int)
+    for saved in {1: rows}, {0: rows, 1: rows - 1}:
+        with pytest.raises(ValueError, match="layer 1 reads what layer 0 selects"):
+            start("glm")[1].logits([1, 2], research.replay(saved))
+
+
 def test_hidden_states_end_in_the_logits(start):
     lab = start("v32")[1]
     hidden = lab.hidden_states(prompt_of("v32", 50))
@@ -177,6 +192,9 @@ def test_a_prompt_shorter_than_an_entry(start):
         (lambda lab: lab.logits([1], "window"), "selector='window'"),
         (lambda lab: lab.logits([1], lambda c: c.scores), r"returned float32\[64, 64\]"),
         (lambda lab: research.replay({0: [1, 2]}), r"selections\[0\]"),
+        (lambda lab: research.replay([[1, 2]]), "a dict by layer"),
+        (lambda lab: lab.logits([1], research.replay({7: [[0]]})), "layer 7, which makes no selection"),
+        (lambda lab: lab.trace([1] * SHORT).plot(layers=1), "layers=1"),
         (lambda lab: lab.sweep("text"), "prompts="),
         (lambda lab: lab.sweep([[1]]), "two tokens"),
         (lambda lab: lab.sweep([[1]], [[1], [2]]), "a list of 1"),

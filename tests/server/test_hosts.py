@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -122,6 +123,17 @@ def test_the_other_ways_to_end(victim, sent):
         both[victim].send_signal(sent)
         assert (both[1 - victim].wait(60) == 0) == (sent == signal.SIGTERM)
         assert sent != signal.SIGTERM or both[0].wait(60) == 0
+
+
+@pytest.mark.parametrize("broken", [1, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_host_that_cannot_load_says_why_and_both_exit(broken, tmp_path):
+    shutil.copy(V32 / "config.json", tmp_path)
+    flags = ["--dp", "2", "--port", "0", "--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{free_ports()}"]
+    folders = [tmp_path if rank == broken else V32 for rank in range(2)]
+    with processes([["-m", "dsa_jax.serve", folders[i], *flags, f"--node-rank={i}"] for i in range(2)]) as both:
+        logs = [process.communicate(timeout=120)[1] for process in both]
+    assert [process.returncode for process in both] == [1, 1], logs
+    assert "safetensors" in logs[broken] and f"the link to node_rank {broken} is lost" in logs[1 - broken]
 
 
 def test_hosts_that_differ_say_how():

@@ -176,8 +176,9 @@ def test_cached_tokens_are_reported_and_follow_the_salt(server):
     ids, before = prompt(260), metrics(server)["cached_tokens_total"]
     assert [cached(n=2), cached(n=2), cached(echo=True, logprobs=0), by_generate()] == [0, 256, 0, 256]
     assert [cached(cache_salt="a"), by_generate(extra_key="a"), by_generate(cache_salt="b")] == [0, 256, 0]
+    assert cached(cache_salt="") == 256  # Some clients send it for none.
     now = metrics(server)
-    assert (now["cached_tokens_total"] - before, now["num_evictable_tokens"]) == (5 * 256, 768)
+    assert (now["cached_tokens_total"] - before, now["num_evictable_tokens"]) == (6 * 256, 768)
     assert server.http.post("/flush_cache").status_code == 200
     assert (metrics(server)["num_evictable_tokens"], cached()) == (0, 0)
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "a" * 300}], "max_tokens": 1, "stream": True}

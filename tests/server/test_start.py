@@ -29,7 +29,8 @@ def environment(**changes):
 
 def test_every_option_is_a_flag(capsys):
     flags, options = parse_flags([])
-    assert (flags.host, flags.port, options) == ("127.0.0.1", 30000, Options(warmup=True))
+    assert (flags.host, flags.port, options) == ("127.0.0.1", 30000, Options())
+    assert parse_flags(["folder"])[1] == Options(warmup=True)
     argv = ["--dtype", "float32", "--hf-overrides", '{"a": 1}', "--context-length", "9", "--disable-radix-cache"]
     expected = Options(dtype="float32", hf_overrides={"a": 1}, context_length=9, disable_radix_cache=True)
     assert parse_flags([*argv, "--no-warmup"])[1] == replace(expected, warmup=False)
