@@ -1,3 +1,4 @@
+import atexit
 import os
 import shutil
 import tempfile
@@ -12,6 +13,10 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
 # Before JAX starts: a real mesh, with real collectives.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Workers and subprocesses inherit it, so a run shares its programs and leaves the user's cache alone.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dsa-jax-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
 def pytest_addoption(parser):
@@ -25,10 +30,6 @@ def pytest_runtest_setup(item):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: more cases of something that the default run already covers")
-    # Workers and subprocesses inherit it, so a run shares its programs and leaves the user's cache alone.
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dsa-jax-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(scope="session")

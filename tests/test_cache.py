@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from marks import slow
 from reference_models import FLOAT32, FP8_CACHE, expected, load_model, make_batch, one_rank
 
 from dsa_jax import cache
@@ -84,7 +85,7 @@ def test_padded_writes_change_only_real_rows(row):
             np.testing.assert_array_equal(part[spare:], wanted[spare:])
 
 
-@pytest.mark.parametrize(("family", "precision"), [("v3", FLOAT32), ("v32", FP8_CACHE), ("v4", FLOAT32)])
+@pytest.mark.parametrize(("family", "precision"), [slow("v3", FLOAT32), ("v32", FP8_CACHE), slow("v4", FLOAT32)])
 def test_nan_in_unused_rows_changes_nothing(family, precision):
     model, prompt = (
         load_model(family, precision, num_hidden_layers=3 if family == "v4" else 1),

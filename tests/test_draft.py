@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import raw_checkpoints as raw
 from flax import nnx
+from marks import slow
 from reference_models import FLOAT32, load_model, make_batch, one_rank, raw_config, relative_error, weights_of
 
 from checkpoints_convert import convert
@@ -67,9 +68,7 @@ def norm(x, gain=1.0):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * np.asarray(gain, np.float64)
 
 
-@pytest.mark.parametrize(
-    "family", ["v32-fp8", "v4-fp4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("glm", "v3"))]
-)
+@pytest.mark.parametrize("family", ["v4-fp4", *map(slow, ["v32-fp8", "glm", "v3"])])
 def test_two_draft_steps_follow_the_formula(tmp_path, family):
     own, stored, v4 = with_mtp(tmp_path, family), raw.read(family), "v4" in family
     embed, head = (raw.matrix(stored, n) for n in (("embed", "head") if v4 else ("model.embed_tokens", "lm_head")))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from marks import slow
 from reference_models import (
     BFLOAT16,
     FIXTURES,
@@ -121,7 +122,7 @@ def test_float32_weights_are_not_rounded_for_bfloat16_inputs():
     assert relative_error(actual, x.astype(np.float64) @ weight.T) < 1e-6
 
 
-@pytest.mark.parametrize("family", ["v32", "v4"])
+@pytest.mark.parametrize("family", [slow("v32"), "v4"])
 def test_experts_in_bfloat16(family):
     x = inputs(TOKENS, 48)
     actual = run_moe(load_model(family, BFLOAT16).layers[1].mlp, x.astype(jnp.bfloat16))
@@ -150,7 +151,7 @@ class HeldSelection(PagedState):
         return self.held
 
 
-@pytest.mark.parametrize(("family", "layer"), [("v32", 1), ("v4", 1), ("v4", 2)])
+@pytest.mark.parametrize(("family", "layer"), [("v32", 1), ("v4", 1), slow("v4", 2)])
 def test_attention_in_low_precision_with_the_selection_held(family, layer):
     @jax.jit
     def attend(attention, x, caches):

@@ -4,12 +4,12 @@ from functools import cache
 
 import numpy as np
 import pytest
+from marks import slow
 from reference_models import FAMILIES, FIXTURES, expected, raw_config, relative_error
 
 from dsa_jax import LLM, SamplingParams, paged_state
 
 TOLERANCE = 1e-4
-SPARSE = ["v32", "glm", "v4"]
 WHOLE = 512
 
 
@@ -30,7 +30,7 @@ def prompt_of(family):
     return expected(family)["prompt"].tolist()
 
 
-@pytest.mark.parametrize("chunk", [7, 64, WHOLE])
+@pytest.mark.parametrize("chunk", [7, 64, slow(WHOLE)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(engines, family, chunk):
     assert relative_error(engines(family, chunk).logits(prompt_of(family)), expected(family)["logits"]) < TOLERANCE
@@ -60,7 +60,7 @@ def test_selections(engines, family, chosen_by):
     np.testing.assert_equal(actual, {layer: wanted[source] for layer, source in chosen_by.items()})
 
 
-@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.parametrize("family", ["v32", slow("glm"), slow("v4")])
 def test_one_key_fewer_fails_the_comparison(family):
     k, wanted = raw_config(family)["index_topk"] - 1, expected(family)["logits"]
     logits = start(family, index_topk=k).logits(prompt_of(family))
@@ -68,7 +68,7 @@ def test_one_key_fewer_fails_the_comparison(family):
     assert relative_error(logits, wanted) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["v32", "v4"])
+@pytest.mark.parametrize("family", ["v32", slow("v4")])
 def test_the_contiguous_indexer_path_with_one_plan_for_all_layers(family, monkeypatch):
     plans, plan_gather = [], paged_state.plan_gather
     monkeypatch.setattr(paged_state, "plan_gather", lambda *args: plans.append(plan_gather(*args)) or plans[-1])

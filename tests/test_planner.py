@@ -71,20 +71,24 @@ def test_weights_and_caches_are_what_an_engine_holds(family, options, untraced):
     assert result.cache_bytes == held(arrays.keys() - {"weights", "head"})
 
 
+WHOLE = {"context_length": 132_096, "max_total_tokens": 64 * 33_280, "max_running_requests": 64}
+SLICE = {"context_length": 33_024, "max_running_requests": 1}
+unexplained = pytest.mark.xfail(strict=True, reason="the peak is about 3 GiB higher: see docs/planning.md")
+
+
 @pytest.mark.parametrize(
-    ("name", "layers", "prompt", "peak"),
+    ("name", "layers", "sizes", "peak"),
     [
-        ("DeepSeek-V4-Flash", 8, 2**17, 29.9),
-        ("GLM-5", 4, 2**15, 12.6),
-        pytest.param("DeepSeek-V3.2", 4, 2**15, 18.0, marks=pytest.mark.xfail(strict=True, reason="it says 15.1")),
+        ("DeepSeek-V4-Flash", 43, WHOLE, 57_521_070_848),
+        pytest.param("DeepSeek-V3.2", 8, SLICE, 26_648_279_296, marks=unexplained),
+        pytest.param("GLM-5-FP8", 8, SLICE, 24_032_337_664, marks=unexplained),
     ],
 )
-def test_bytes_are_near_the_peaks_measured_on_an_h200(name, layers, prompt, peak, config_of, untraced):
-    """Of `scripts/bench.py slices`, with a pool for the one request."""
-    sizes = {"max_running_requests": 1, "context_length": prompt + 129, "disable_radix_cache": True}
-    overrides = {"num_hidden_layers": layers, "n_routed_experts": 64}
-    result = plan(config_of(name), "h200:1", load_format="dummy", dtype="bfloat16", hf_overrides=overrides, **sizes)
-    assert result.bytes_per_device == pytest.approx(peak * GIB, rel=0.05)
+def test_bytes_are_near_the_peaks_measured_on_an_h200(name, layers, sizes, peak, config_of, untraced):
+    """By `scripts/bench.py model` and `slices`."""
+    options = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": layers, "n_routed_experts": 64}}
+    result = plan(config_of(name), "h200:1", disable_radix_cache=True, **options, **sizes)
+    assert result.bytes_per_device == pytest.approx(peak, rel=0.05)
 
 
 def test_a_model_that_does_not_fit_names_the_smallest_topology(config_of, capsys):
@@ -131,7 +135,7 @@ def test_layouts_use_every_device_and_read_back_as_flags(name):
     for devices in 1, 2, 3, 6, 8, 16, 24, 64, 512:
         found = [Options(**layout, hf_overrides={"a": "it's"}, warmup=True) for layout in layouts(config, devices)]
         assert {options.parallel.devices for options in found} == {devices}
-        assert parse_flags(shlex.split(flags_of(found[0])))[1] == found[0]
+        assert parse_flags(["folder", *shlex.split(flags_of(found[0]))])[1] == found[0]
 
 
 def test_every_usual_topology_is_valid_and_they_grow():

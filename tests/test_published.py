@@ -6,6 +6,7 @@ from pathlib import Path
 
 import published
 import pytest
+from marks import slow
 from reference_models import BFLOAT16
 
 from checkpoints_convert import shards
@@ -34,12 +35,12 @@ def used(found):
 @pytest.mark.parametrize(
     ("preset", "sizes", "count", "size"),
     [
-        ("DeepSeek-V3.1", published.V31, 91_991, 688_574_839_360),
+        slow("DeepSeek-V3.1", published.V31, 91_991, 688_574_839_360),
         ("DeepSeek-V3.2", published.V32, 92_425, 689_471_107_200),
-        ("GLM-5", published.GLM_51, 59_870, 1_507_728_316_928),
-        ("GLM-5.2-FP8", published.GLM_52_FP8, 118_629, 755_617_140_416),
+        slow("GLM-5", published.GLM_51, 59_870, 1_507_728_316_928),
+        slow("GLM-5.2-FP8", published.GLM_52_FP8, 118_629, 755_617_140_416),
         ("DeepSeek-V4-Flash", published.V4_FLASH, 69_187, 159_609_485_896),
-        ("DeepSeek-V4-Pro", published.V4_PRO, 145_116, 864_704_792_696),
+        slow("DeepSeek-V4-Pro", published.V4_PRO, 145_116, 864_704_792_696),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import raw_checkpoints as raw
+from marks import slow
 from reference_models import (
     BFLOAT16,
     FIXTURES,
@@ -64,7 +65,7 @@ def assert_follows(actual, wanted, *others):
         assert error(actual, other) > 4 * BF16_STEP
 
 
-@pytest.mark.parametrize("family", QUANTISED)
+@pytest.mark.parametrize("family", [slow(name) if name == "glm-fp8" else name for name in QUANTISED])
 def test_float32_matches_transformers_converted_or_not(tmp_path, family):
     wanted = expected(family)
     for folder in FIXTURES / family, convert(FIXTURES / family, tmp_path):
@@ -72,7 +73,7 @@ def test_float32_matches_transformers_converted_or_not(tmp_path, family):
         assert relative_error(logits, wanted["logits"]) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["v32-fp8", "v4-fp4"])
+@pytest.mark.parametrize("family", ["v32-fp8", slow("v4-fp4")])
 def test_the_default_rounds_and_stays_near_transformers(family):
     wanted = expected(family)
     logits = LLM(FIXTURES / family, **SIZES).logits(wanted["prompt"][:ROWS].tolist())

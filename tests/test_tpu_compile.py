@@ -1,11 +1,10 @@
 """Every TPU kernel compiles at the published models' shapes, for 64 requests of up to 1M tokens."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
+from marks import slow
 from tpu_compiler import compile_for, copies_of, every_generation, kernels_in, needs_libtpu
 
 import pallas_kernels as pk
@@ -115,9 +114,6 @@ def check_matmul(generation, function, x, weights, *sizes):
     assert kernels_in(compiled) == {"grouped_matmul"}
     # FP8's scales, one for 16,384 values, are rearranged for SMEM.
     assert copies_of(compiled, [part for part in jax.tree.leaves(weights) if part.dtype != jnp.float32]) == []
-
-
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

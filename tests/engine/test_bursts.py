@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from marks import slow
 from reference_models import FIXTURES, expected
 from simulation import Simulation, alone, run_at_random
 
@@ -32,8 +33,9 @@ def test_a_reply_made_in_bursts_is_cached_for_the_next_turn():
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [
-        ("v4", {}),
-        pytest.param("v32", {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}, marks=pytest.mark.slow),
+        ("v32", {}),
+        slow("v4", {}),
+        slow("v32", {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}),
     ],
 )
 def test_tokens_and_log_probabilities_are_those_of_single_steps(family, mesh):

@@ -20,7 +20,7 @@ SLOW = pytest.mark.slow
     [
         ("v4", 3, {}),
         pytest.param("v32", 2, {}, marks=SLOW),
-        ("glm", 2, {}),
+        pytest.param("glm", 2, {}, marks=SLOW),
         pytest.param("v3", 1, {}, marks=SLOW),
         pytest.param("v4", 2, {"dp_size": 2, "chunked_prefill_size": 101}, marks=SLOW),
         pytest.param("v4", 2, {"tp_size": 2, "enable_dsa_prefill_context_parallel": True}, marks=SLOW),

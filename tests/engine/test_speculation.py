@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from marks import slow
 from scipy import special, stats
 from simulation import Simulation, run_at_random
 
@@ -26,10 +27,6 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 V4 = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "hc_sinkhorn_iters": 1}
 LAYERS = {"v3": 1, "v32": 1, "glm": 2}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

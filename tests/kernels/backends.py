@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from marks import slow
 
 from pallas_kernels.dispatch import device_obstacle, tpu_generation
 from pallas_kernels.formats import for_tpu
@@ -17,8 +18,9 @@ every_backend = pytest.mark.parametrize("how", [*PLAIN, pytest.param(GPU, id="gp
 # For GPU kernels that cannot be interpreted.
 _COMPILED = [*PLAIN, pytest.param(GPU, id="gpu", marks=needs_hopper)]
 compiled_gpu = pytest.mark.parametrize("how", [*_COMPILED, pytest.param(TPU, id="tpu")])
-# For large cases, over which the TPU interpreter takes long.
-compiled_backends = pytest.mark.parametrize("how", [*_COMPILED, pytest.param(TPU, id="tpu", marks=pytest.mark.slow)])
+# For large cases, over which the reference and the TPU interpreter take long.
+_LARGE = [slow({"backend": "reference"}, id="reference"), *_COMPILED[1:], slow(TPU, id="tpu")]
+compiled_backends = pytest.mark.parametrize("how", _LARGE)
 
 
 def layout_for(how, layout):

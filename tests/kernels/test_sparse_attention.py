@@ -14,6 +14,7 @@ from backends import (
     needs_hopper,
     relative_error,
 )
+from marks import slow
 
 import pallas_kernels as pk
 from pallas_kernels.formats import Fp8Rows, Plain
@@ -108,7 +109,7 @@ def check_two_sources(how, layout, tokens, selected):
 
 
 @every_backend
-@pytest.mark.parametrize(("layout", "selected"), [("v4", False), ("v4-fp8", True)])
+@pytest.mark.parametrize(("layout", "selected"), [slow("v4", False), ("v4-fp8", True)])
 def test_window_and_pages_under_one_softmax(how, layout, selected):
     check_two_sources(how, FORMATS[layout], 3, selected)
 

@@ -1,7 +1,6 @@
 """Meshes by name, and a way to run a function of a model on one."""
 
 import jax
-import pytest
 from flax import nnx
 
 from dsa_jax.engine.catalogue import flatten
@@ -32,10 +31,6 @@ def options(name):
         "enable_dsa_prefill_context_parallel": bool(parallel.context),
         "dsa_prefill_cp_mode": parallel.context or ROUND_ROBIN,
     }
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def on_mesh(model, function, *arrays):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from layouts import options, slow
+from layouts import options
+from marks import slow
 from reference_models import FIXTURES, expected, relative_error
 
 from dsa_jax import LLM, SamplingParams
@@ -10,7 +11,7 @@ from dsa_jax import LLM, SamplingParams
 SIZES = {"context_length": 512, "max_total_tokens": 2048, "dtype": "float32", "warmup": False}
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
 # The fixtures have 4 heads, and V4's has 2 groups of them.
-DEFAULT = [("v32", "tp8 dp2 ep4 attention head seq"), ("v4", "tp8 dp4 ep2 attention robin")]
+DEFAULT = [slow("v32", "tp8 dp2 ep4 attention head seq"), ("v4", "tp8 dp4 ep2 attention robin")]
 COMMON = ["tp2 dp2 ep2", "tp4 dp4 ep4 attention", "tp8 dp4 attention head"]
 MORE = [(family, name) for family in ("v32", "glm", "v4") for name in COMMON]
 MORE += [("v32", "tp4 robin"), ("glm", "tp4 ep4 robin"), ("glm", "tp4 dp2 seq"), ("v4", "tp8 dp4 ep8 attention seq")]

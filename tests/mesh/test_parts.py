@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layouts import IN_SEQ, ROUND_ROBIN, layout, on_mesh, slow
+from layouts import IN_SEQ, ROUND_ROBIN, layout, on_mesh
+from marks import slow
 from reference_models import BFLOAT16, FLOAT32, as_input, make_batch, raw_config, relative_error, weights_of
 
 from checkpoints_convert.quantisation import declared
@@ -90,7 +91,9 @@ def test_cut_blocks_round_as_on_one_device(family, width, name, caplog):
     assert "cuts through the 128-wide blocks" in caplog.text
 
 
-@pytest.mark.parametrize(("family", "name"), [("glm", "tp4 dp2 ep4 attention seq"), slow("v4", "tp2 dp2 ep2 robin")])
+@pytest.mark.parametrize(
+    ("family", "name"), [slow("glm", "tp4 dp2 ep4 attention seq"), slow("v4", "tp2 dp2 ep2 robin")]
+)
 def test_the_draft_block(family, name):
     rng = np.random.default_rng(0)
     batch, hidden = make_batch(rng.integers(0, 96, 37), size=39), rng.normal(size=(39, *[4] * (family == "v4"), 48))

@@ -6,7 +6,8 @@ import re
 from collections import Counter
 
 import pytest
-from layouts import options, slow
+from layouts import options
+from marks import slow
 from reference_models import raw_config
 
 from dsa_jax.engine.blueprint import Blueprint

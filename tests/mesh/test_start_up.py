@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import raw_checkpoints as raw
-from layouts import layout, slow
+from layouts import layout
+from marks import slow
 from reference_models import BFLOAT16, FIXTURES, FLOAT32, load_model, weights_of
 
 from checkpoints_convert import convert, shards

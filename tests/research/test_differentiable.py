@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from marks import slow
 from reference_models import FAMILIES, QUANTISED, expected, relative_error
 from scipy.special import rel_entr, softmax
 
@@ -14,21 +15,16 @@ from dsa_jax.research.selectors import top_mask
 from pallas_kernels.formats import FP8, Fp8Rows, IndexKeys
 
 TOLERANCE = 1e-4
-slow = pytest.mark.slow
 
 
-def case(*values):
-    return pytest.param(*values, marks=slow)
-
-
-@pytest.mark.parametrize("family", [name if name == "v32" else case(name) for name in (*FAMILIES, *QUANTISED)])
+@pytest.mark.parametrize("family", [name if name == "v32" else slow(name) for name in (*FAMILIES, *QUANTISED)])
 def test_logits_are_those_of_transformers(start, family):
     wanted = expected(family)
     logits = jax.jit(research.forward)(start(family)[1].model, wanted["prompt"]).logits
     assert relative_error(logits, wanted["logits"]) < TOLERANCE
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["v4", "v32", "v3"])
 def test_in_tiles_and_at_lengths_that_fill_no_group(start, family, monkeypatch):
     monkeypatch.setattr(cacheless, "TILE", 2**12)
@@ -38,7 +34,7 @@ def test_in_tiles_and_at_lengths_that_fill_no_group(start, family, monkeypatch):
         assert relative_error(logits, wanted["logits"][:length]) < TOLERANCE
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("family", QUANTISED)
 def test_in_bfloat16_it_is_as_near_the_engine_as_another_back_end_is(start, family):
     """Rounding to FP8 is chaotic, so this goes by the typical token."""
@@ -71,7 +67,7 @@ def test_a_dequantised_model_is_the_same_model(start):
 
 @pytest.mark.parametrize(
     ("family", "layers", "selector"),
-    [("v32", 1, research.window), case("v4", 2, research.random), case("v4", 4, research.dense)],
+    [("v32", 1, research.window), slow("v4", 2, research.random), slow("v4", 4, research.dense)],
 )
 def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector):
     # Finite differences need a loss with no jumps: these selectors ignore the weights, and every expert is active.
@@ -97,7 +93,7 @@ def test_each_loss_moves_only_its_own_parameters(start, family, layers, selector
         assert slope == pytest.approx(size, rel=0.02)
 
 
-@pytest.mark.parametrize("selector", [research.indexer, case(research.dense)])
+@pytest.mark.parametrize("selector", [research.indexer, slow(research.dense)])
 def test_the_index_loss_is_the_kl_divergence_over_what_was_read(start, selector):
     """With one head, attention over a selection is dense attention's share of it."""
     overrides = ("num_hidden_layers", 1), ("num_attention_heads", 1), ("num_key_value_heads", 1)

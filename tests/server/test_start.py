@@ -72,7 +72,7 @@ def test_a_start_up_error_is_one_line(argv, message, capsys, monkeypatch):
 def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
     def start():
         flags = ["--port", "0", "--served-model-name", "demo", "--hf-overrides", '{"num_hidden_layers": 1}']
-        flags += ["--max-running-requests", "1", "--chunked-prefill-size", "16", "--api-key", "k"]
+        flags += ["--max-running-requests", "1", "--chunked-prefill-size", "16", "--api-key", "k", "--warmup"]
         env = environment(XDG_CACHE_HOME=str(tmp_path), JAX_EXPLAIN_CACHE_MISSES="1")
         with subprocess.Popen([*SERVE, *flags], cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True) as process:
             try:
