@@ -67,7 +67,7 @@ class Buffers:
 
     def run(self, program: Compiled, arguments: Sequence[Any], transient: bool) -> tuple:
         """The hidden states of a `transient` launch last only until the program's next."""
-        packed, spare = self._kept.pop(program, None) or self._zeros(program)
+        packed, spare = self._kept.pop(program) if program in self._kept else self._zeros(program)
         packed = self._overwrite(packed, arguments[-1])
         results = program(*arguments[:-1], packed, spare)
         if transient:
