@@ -66,8 +66,8 @@ class Engine:
             if not hosts.leads:
                 hosts.follow(device)
         except BaseException as error:
-            if not hosts.leads and jax.distributed.is_initialized() and isinstance(error, Exception):
-                hosts.close(f"{type(error).__name__}: {error}")  # JAX would abort the process once rank 0 has gone.
+            if jax.distributed.is_initialized() and isinstance(error, Exception):
+                hosts.close(f"{type(error).__name__}: {error}")  # Or JAX aborts the process, once another has gone.
             hosts.abandon()
             raise
         if not hosts.leads:

@@ -9,7 +9,7 @@ from pallas_kernels.arrays import contract
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, Rounded, expand
 from pallas_kernels.fusion import fuses
-from pallas_kernels.matmul import gpu_few, gpu_project, matmul
+from pallas_kernels.matmul import gpu_few, gpu_project, matmul, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
 
 
@@ -33,4 +33,4 @@ def _alone(product: Product, backend: Backend) -> Array:
         return unrounded_product(x, weight, product.dtype)
     if isinstance(x, Rounded) or x.dtype == jnp.float32 == product.dtype:
         return matmul(x, weight, backend=backend)
-    return matmul(x.astype(product.dtype), weight, backend="xla")  # The large kernels take only rounded rows.
+    return xla.matmul(x.astype(product.dtype), weight)  # The large kernels take only rounded rows.
