@@ -51,7 +51,7 @@ def test_tokens_and_log_probabilities_are_those_of_single_steps(family, mesh):
     for found, single in zip(llm.generate(prompts, params), wanted, strict=True):
         assert (found.token_ids, found.finish_reason) == (single.token_ids, single.finish_reason)
         np.testing.assert_allclose(found.logprobs, single.logprobs, atol=1e-5)
-    assert keys.count(Burst) >= 7
+    assert keys.count(Burst) >= 29 // (8 if mesh else 4)  # Only a request that has a rank to itself gets all 8.
 
 
 def test_drafts_and_bursts_are_refused_together():
