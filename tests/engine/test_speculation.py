@@ -236,7 +236,8 @@ def test_drafts_are_those_of_a_pass_with_no_cache_also_after_a_hit(start, family
             assert [scores.argmax() for scores in reference(ids + answer, position, drafts)] == drafts
 
 
-@pytest.mark.parametrize(("family", "depth"), [("v4", 3), slow("v32", 2), slow("glm", 8)])
+# With many more drafts, a request has all its pages from the start, and none is pre-empted.
+@pytest.mark.parametrize(("family", "depth"), [("v4", 3), slow("v32", 2), slow("glm", 3)])
 def test_arrivals_hits_evictions_preemptions_and_aborts_give_the_answers_of_no_drafts(start, family, depth):
     llm, plain, rng, answers = start(family, depth), start(family, 0), np.random.default_rng(1), {}
 
