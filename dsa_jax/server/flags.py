@@ -123,7 +123,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options
     if flags.max_queued_requests < 0:
         parser.error("--max-queued-requests must be 0 or more")
     flags.model = flags.model or flags.positional_model
-    if flags.warmup is None and flags.model:  # On a CPU, the demo's first answer would wait a minute for it.
+    if flags.warmup is None and flags.model:  # On a CPU it would hold up the demo's first answer.
         flags.warmup = True
     _rename(vars(flags))
     _translate(flags)
