@@ -127,3 +127,16 @@ def test_quantised_weights_run_on_the_kernels(checkpoints, family, preset, caplo
     print(f"{family}, quantised: XLA to float32 {rounding:.1e}, Pallas to float32 {off:.1e}, Pallas to XLA {apart:.1e}")
     assert apart < 1.5 * rounding < 0.5 and off < 1.25 * rounding
     check_decoding(llm, prompt, rounding)
+
+
+@pytest.mark.parametrize("family", ["glm", "v4"])
+def test_steps_with_drafts_agree_with_a_prefill(checkpoints, family):
+    prompt = np.load(checkpoints / family / "expected.npz")["prompt"].tolist()
+    overrides = {"index_topk": 768, "num_nextn_predict_layers": 1}
+    options = OPTIONS | {"load_format": "dummy", "hf_overrides": overrides}
+    exact = LLM(checkpoints / family, dtype="float32", **options).logits(prompt)
+    llm = LLM(checkpoints / family, dtype="bfloat16", speculative_num_steps=3, **options)
+    rounding = np.median(errors(llm.logits(prompt), exact))
+    assert rounding < 0.05
+    check_decoding(llm, prompt, rounding)
+    assert llm._engine.driver.ranks.checks

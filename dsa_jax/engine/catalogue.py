@@ -133,10 +133,10 @@ class Catalogue:
         self._about = model.config, model.precision, model.parallel, shapes, [m.power_of_two for m in matrices]
 
     def use_archive(self) -> None:
-        """From now on, the trunks are kept on disk in a form that needs no tracing."""
+        """From now on, the programs with layers are kept on disk in a form that needs no tracing."""
         how = self.options.kernel_backend, self.options.indexer_path
         self.compiler.archive = Archive.beside_jaxs(self.mesh, (self._about, how))
-        self.compiler.archived = [*self.decodes, *self.prefills, *self.bursts]
+        self.compiler.archived = [key for key in self.serving if isinstance(key, TrunkInput | Burst | DraftAfter)]
 
     def is_steady(self, key: Key) -> bool:
         return self.steady and isinstance(key, TrunkInput) and key.decode
@@ -155,8 +155,9 @@ class Catalogue:
         if self.options.nnodes > 1:
             # Hosts would share out a program's tuning, and wait for ever on one that found it in its cache on disk.
             options["xla_gpu_shard_autotuning"] = False
-        if self.is_steady(key) or (self.steady and isinstance(key, Burst)):
+        if self.is_steady(key.layout if isinstance(key, Burst | DraftAfter) else key):
             options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # Small kernels run side by side.
+            options["xla_gpu_dot_merger_threshold_mb"] = 0  # Or every step copies matrices to join them.
         elif self.steady and isinstance(key, SamplerInput):
             options["xla_gpu_enable_command_buffer"] = WITH_LOOPS  # Or the host waits for the step, to test a loop.
         return options or None

@@ -87,8 +87,6 @@ class Engine:
         keep_programs_on_disk()
         network = blueprint.build()
         limits = memory.plan_for(network, options, mesh, hosts.gather, transfers)
-        blueprint.fill(network, mesh)
-        self.identity = identify(network, blueprint.raw, options) if transfers else {}
         catalogue = Catalogue(network, mesh, limits, options)
         catalogue.trace(catalogue.decodes[0])  # Even with no warm-up, this logs the back ends and finds their refusals.
         accelerated = mesh.devices.flat[0].platform != "cpu"
@@ -96,7 +94,9 @@ class Engine:
             catalogue.use_archive()
         if warm := accelerated if options.warmup is None else options.warmup:
             catalogue.warm_up()
-        device = Device(network, catalogue)  # After compiling, which tunes kernels in device memory.
+        blueprint.fill(network, mesh)  # After compiling, which tunes kernels in more device memory than a step takes.
+        self.identity = identify(network, blueprint.raw, options) if transfers else {}
+        device = Device(network, catalogue)
         if warm:
             device.warm_up()
         hosts.gather("ready")

@@ -23,6 +23,7 @@ from pallas_kernels.simt import WARPGROUP, Ref
 STREAMS, LOGITS = 4, 24
 WIDTH = 8  # Channels of a thread.
 SPLIT = 1024  # Inputs of a block of the matmul, which has too few outputs to fill the card otherwise.
+FEW_TOKENS = 512  # Up to here that matmul is ours, in one launch where XLA takes four.
 
 
 def obstacle(streams: Array) -> str | None:
@@ -46,7 +47,7 @@ def enter(
 ) -> tuple[Array, Rounded | None, Array, Array]:
     tokens, _, hidden = streams.shape
     flat = streams.reshape(tokens, -1)
-    if tokens <= gpu_project.MOST_ROWS:
+    if tokens <= FEW_TOKENS:
         (sums,) = gpu_project.project([Product(flat, mixer.weight, jnp.float32)], splits=flat.shape[1] // SPLIT)
     else:
         sums = unrounded_product(flat, mixer.weight)[None]

@@ -9,7 +9,7 @@ from pallas_kernels.arrays import contract
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, Rounded, expand
 from pallas_kernels.fusion import fuses
-from pallas_kernels.matmul import gpu_few, gpu_project, matmul, xla
+from pallas_kernels.matmul import gpu_few, gpu_project, gpu_unrounded, matmul, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
 
 
@@ -24,6 +24,8 @@ def project(products: Sequence[Product], backend: Backend = "auto") -> list[Arra
 
 def _alone(product: Product, backend: Backend) -> Array:
     x, weight, groups = product.x, product.weight, product.groups
+    if gpu_unrounded.suits(product) and fuses("unrounded_matmul", backend, gpu_project.obstacle(product)):
+        return gpu_unrounded.multiply(product)
     if groups > 1:
         assert not isinstance(x, Rounded)
         by_group = expand(weight, x.dtype).reshape(groups, -1, weight.shape[1])

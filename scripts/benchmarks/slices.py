@@ -35,8 +35,8 @@ def start(case: Slice, **options: Any) -> LLM:
     if case.index_topk_freq > 1:
         overrides |= {"use_index_cache": True, "index_topk_freq": case.index_topk_freq}
     sizes = {"max_running_requests": 1, "context_length": case.prompt + 2 * STEPS}
-    llm = runs.start(case.model, overrides, warmup=False, **sizes | options)
-    runs.token_times(llm, [runs.random_prompt(8192)], 24)  # Compiles a full chunk and a decode step.
+    llm = runs.start(case.model, overrides, **sizes | options)
+    runs.token_times(llm, [runs.random_prompt(8192)], 24)  # A program's first launch builds its CUDA graph.
     return llm
 
 

@@ -27,11 +27,11 @@ def test_products_of_every_type_together(backend, rows):
     assert_close(found[3], f64(x) @ f64(f32).T, 1e-5)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(2, 512), (40, 512), (1, 16384), (64, 8192)])
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 512), (40, 512), (1, 16384), (64, 8192), (70, 512), (300, 1024)])
 def test_groups(backend, rows, outputs):
-    rng = np.random.default_rng(rows)
-    x, (weight, exact) = normal(rng, rows, 4 * 512), random_weights(rng, (outputs, 512), False)
-    expected = np.einsum("tgi,goi->tgo", f64(x).reshape(rows, 4, -1), exact.reshape(4, -1, 512))
+    rng, inputs = np.random.default_rng(rows), 512 if rows <= 64 else 1408
+    x, (weight, exact) = normal(rng, rows, 4 * inputs), random_weights(rng, (outputs, inputs), False)
+    expected = np.einsum("tgi,goi->tgo", f64(x).reshape(rows, 4, -1), exact.reshape(4, -1, inputs))
     assert_close(project([Product(x, weight, jnp.bfloat16, 4)], backend)[0], expected.reshape(rows, -1))
 
 

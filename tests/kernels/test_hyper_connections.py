@@ -9,7 +9,9 @@ from pallas_kernels.hyper_connections import Mixer, enter
 from pallas_kernels.rows import Norm
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "rounds"), [(1, 4096, 20), (11, 1024, 1), (70, 1024, 20), (2, 7168, 3)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "rounds"), [(1, 4096, 20), (11, 1024, 1), (200, 1024, 20), (520, 1024, 20), (2, 7168, 3)]
+)
 def test_enter(backend, tokens, hidden, rounds):
     rng, eps = np.random.default_rng(tokens), 1e-3
     streams, gains = normal(rng, tokens, 4, hidden, std=3), normal(rng, hidden, dtype=np.float32)
