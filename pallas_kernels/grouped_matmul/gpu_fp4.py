@@ -1,8 +1,6 @@
 """One block's share of an FP4 expert's matmul with few rows.
 
-The weights are the tensor cores' long operand, and come from registers. Each warp streams its 16 outputs through
-shared memory of its own, so there is no barrier in the loop. A value's bits, at the low end of an E4M3's exponent, are
-the value times 2^-6. One `wgmma` covers the 32 inputs under one scale, which is then applied to its sums.
+Each warp streams its 16 outputs through shared memory of its own, so there is no barrier in the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,10 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import lanes, simt
 from pallas_kernels.formats import BLOCK, FP4_BLOCK
+from pallas_kernels.grouped_matmul import gpu_fp4_sums as sums
+from pallas_kernels.grouped_matmul.gpu_fp4_sums import INPUTS, OUTPUTS
 from pallas_kernels.lanes import WARP
 from pallas_kernels.simt import Ref
 
-OUTPUTS, INPUTS = 16, 256  # Of a warp's stage.
 VALUE_BYTES = OUTPUTS * INPUTS // 2
 STAGE_BYTES = VALUE_BYTES + OUTPUTS * INPUTS // FP4_BLOCK
 
@@ -42,35 +41,6 @@ def scratch(shape: Shape, inputs: int) -> Any:
     return plgpu.SMEM((shape.shared_bytes(inputs) // 4,), jnp.int32)
 
 
-def _add_block(
-    totals: Sequence[Array], words: Sequence[Array], exponents: Sequence[Array], x: Array, scales: Array, depth: int
-) -> Sequence[Array]:
-    """128 inputs. `words` alternate between this thread's two outputs; `x` and its `scales` are shared addresses."""
-    n, word, exponent, address = len(totals), 2 * len(totals), 2 * len(totals) + 8, 2 * len(totals) + 10
-    text = f".reg .b32 t, u, a<16>, low; .reg .f32 d<{4 * n}>, s<{n}>, w, x<2>; .reg .b64 b; "
-    for i in range(8):  # Low halves of bytes become the first 16 inputs, and high halves the rest.
-        first, source = i // 2 * 4 + i % 2, f"${word + i}"
-        for target, sign, size in (first, "shl.b32 u, {}, 4", "shl"), (first + 2, "mov.b32 u, {}", "shr"):
-            text += f"{size}.b32 t, {source}, 2; and.b32 t, t, 0x1C1C1C1C; {sign.format(source)}; "
-            text += f"lop3.b32 a{target}, u, 0x80808080, t, 0xEA; "
-    text += f"shr.u32 t, ${address}, 4; wgmma.fence.sync.aligned; "
-    for j in range(4):  # `simt.start_product` explains the descriptor.
-        sums, a = (", ".join(f"{name}{size * j + i}" for i in range(size)) for name, size in (("d", n), ("a", 4)))
-        text += f"add.s32 low, t, {2 * j}; mov.b64 b, {{low, {(1 << 30) + depth // 2}}}; "
-        text += f"wgmma.mma_async.sync.aligned.m64n{2 * n}k32.f32.e4m3.e4m3 {{{sums}}}, {{{a}}}, b, 0, 1, 1; "
-    text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; "
-    for j in range(4):
-        for half in range(2):
-            shift = f"shl.b32 t, ${exponent + half}, {23 - 8 * j}" if j < 3 else f"shr.b32 t, ${exponent + half}, 1"
-            text += f"{shift}; and.b32 t, t, 0x7F800000; mov.b32 w, t; "
-            for i in (i for i in range(n) if i // 2 % 2 == half):
-                text += f"fma.rn.f32 s{i}, d{n * j + i}, w, s{i}; " if j else f"mul.rn.f32 s{i}, d{i}, w; "
-    for i in range(n):
-        text += f"ld.shared.v2.f32 {{x0, x1}}, [${address + 1}+{8 * i}]; " * (i % 4 == 0)
-        text += f"fma.rn.f32 ${i}, s{i}, x{i % 2}, ${n + i}; "
-    return simt.ptx(text, *totals, *words, *exponents, x, scales, out=(jnp.float32,) * n)
-
-
 @dataclass
 class Tile:
     """`shape.outputs` outputs from `first_output`, for `count` rows. `place` is as in `gpu_few.Tile`."""
@@ -89,8 +59,8 @@ class Tile:
         self.lane, self.steps = thread & (WARP - 1), self.inputs // INPUTS
         self.output = self.first_output + (thread >> 5) * OUTPUTS
         self.rows = simt.shared_address(self.scratch)
-        self.row_scales = self.rows + shape.rows * self.inputs
-        self.ring = self.row_scales + shape.rows * 4 * self.inputs // BLOCK + (thread >> 5) * shape.stages * STAGE_BYTES
+        self.factors = self.rows + shape.rows * self.inputs
+        self.ring = self.factors + shape.rows * 4 * self.inputs // BLOCK + (thread >> 5) * shape.stages * STAGE_BYTES
         pl.loop(0, shape.stages - 1)(self._copy)
         threads, pieces = WARP * shape.warps, self.count * (self.inputs // FP4_BLOCK)
         pl.loop(0, lax.div(pieces - thread + threads - 1, threads))(lambda i: self._stage_rows(thread + i * threads))
@@ -100,17 +70,15 @@ class Tile:
         lax.switch((self.count - 1) >> 3, [lambda rows=rows: self._multiply(rows) for rows in widths])  # type: ignore[misc]
 
     def _stage_rows(self, piece: Array) -> None:
-        """32 inputs of a row, even ones first, as the weights will be."""
+        """32 inputs of a row."""
         row, block = lax.div(piece, self.inputs // FP4_BLOCK), lax.rem(piece, self.inputs // FP4_BLOCK)
         source = self.place(row)[0]
-        words, scale = simt.read(self.x.values.at[source], block * FP4_BLOCK, 8), self.x.scales[block >> 2, source]
-        for half, order in enumerate(("0x6420", "0x7531")):
-            text = "".join(f"prmt.b32 ${i}, ${4 + 2 * i}, ${5 + 2 * i}, {order}; " for i in range(4))
+        words = simt.read(self.x.values.at[source], block * FP4_BLOCK, 8)
+        factor = sums.factor(self.x, source, block >> 2)
+        for half, ordered in enumerate(sums.even_first(words)):
             at = (block >> 2) * 1024 + simt.swizzled_offset(row, 2 * (block & 3) + half, self.inputs)
-            simt.store_shared(self.rows + at, *simt.ptx(text, *words, out=(jnp.int32,) * 4, pure=True))
-        simt.store_shared(
-            self.row_scales + 4 * ((block >> 2) * self.shape.rows + row), scale * 64, where=block & 3 == 0
-        )
+            simt.store_shared(self.rows + at, *ordered)
+        simt.store_shared(self.factors + 4 * ((block >> 2) * self.shape.rows + row), factor, where=block & 3 == 0)
 
     def _copy(self, done: Array) -> None:
         """A stage's row r is output 2r, and row 8 + r the next, so that a thread's two outputs are neighbours."""
@@ -138,14 +106,10 @@ class Tile:
             stage = self.ring + lax.rem(done + i, shape.stages) * STAGE_BYTES
             exponents = simt.load_shared(stage + VALUE_BYTES + 16 * (lane >> 2), *[jnp.int32] * 4)
             for half in range(2):
-                words: list[Array] = []
-                for chunk in 4 * half, 4 * half + 2:
-                    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {simt.registers(0, 4)}, [$4];"
-                    at = stage + simt.swizzled_offset(lane & 15, chunk + (lane >> 4), 128)
-                    words += simt.ptx(text, at, out=(jnp.int32,) * 4)
+                stored = [stage + simt.swizzled_offset(lane & 15, 4 * half + j + (lane >> 4), 128) for j in (0, 2)]
                 block = 2 * i + half
-                x, scales = self.rows + 1024 * block, self.row_scales + 4 * shape.rows * block + 8 * (lane & 3)
-                totals = _add_block(totals, words, exponents[half::2], x, scales, self.inputs)
+                x, factors = self.rows + 1024 * block, self.factors + 4 * shape.rows * block + 8 * (lane & 3)
+                totals = sums.add_block(totals, stored, exponents[half::2], x, factors, self.inputs)
             return totals
 
         @pl.loop(0, shape.passes)

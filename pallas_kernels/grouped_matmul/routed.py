@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, Rounded, product_dtype
 from pallas_kernels.fusion import fuses
-from pallas_kernels.grouped_matmul import gpu_routed, grouped_matmul
+from pallas_kernels.grouped_matmul import gpu_fp4_dealt, gpu_routed, grouped_matmul
 
 type Weights = Float[Array, "experts *parts outputs inputs"] | Quantised
 
@@ -25,11 +25,15 @@ def through_experts(
     flat, obstacle = chosen.ravel(), gpu_routed.obstacle(first) or gpu_routed.obstacle(second)
     obstacle = obstacle if product_dtype(x) == jnp.bfloat16 else "the rows are not bfloat16"
     if gpu_routed.suits(len(flat), first) and fuses("routed_matmul", backend, obstacle):
-        inner = between(gpu_routed.routed_matmul(x, first, flat))
-        return gpu_routed.routed_matmul(inner, second, flat).reshape(*chosen.shape, -1)
+        return _unsorted(between(_unsorted(x, first, flat)), second, flat).reshape(*chosen.shape, -1)
     order, sizes = jnp.argsort(flat), jnp.bincount(flat, length=first.shape[0])
     inner = between(grouped_matmul(x[order // chosen.shape[1]], first, sizes, backend=backend))
     return grouped_matmul(inner, second, sizes, backend=backend)[inverse(order).reshape(chosen.shape)]
+
+
+def _unsorted(x: Array | Rounded, weights: Weights, chosen: Array) -> Array:
+    dealt = isinstance(weights, Quantised) and weights.fp4 and gpu_fp4_dealt.suits(len(chosen), weights)
+    return (gpu_fp4_dealt if dealt else gpu_routed).routed_matmul(x, weights, chosen)
 
 
 def inverse(order: Int[Array, " rows"]) -> Int[Array, " rows"]:

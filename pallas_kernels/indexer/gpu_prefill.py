@@ -27,8 +27,11 @@ BLOCKS = 4096
 
 
 def _splits(blocks: int) -> int:
-    """How many blocks share one group of tokens' keys: enough that the last wave of blocks is a small part."""
-    return min(pl.cdiv(BLOCKS, blocks), 128)
+    """How many blocks share one group of tokens' keys: enough that the last wave of blocks is a small part.
+
+    Few tokens get fewer, or starting the blocks that have no keys would take as long as the work.
+    """
+    return min(pl.cdiv(BLOCKS if blocks > 128 else BLOCKS // 4, blocks), 128)
 
 
 def _fold(dots: Sequence[Array], weights: Sequence[Array], pending: int) -> tuple[Array, Array]:

@@ -12,10 +12,17 @@ def matmul(
     x: Float[Array, "rows inputs"] | Rounded, weight: Quantised, *, backend: Backend = "auto", interpret: bool = False
 ) -> Float[Array, "rows outputs"]:
     """`x @ weight.T`, in the type of `x`. Rounded rows give bfloat16."""
+    return matmul_among(x, weight, 0, backend, interpret)
+
+
+def matmul_among(
+    x: Array | Rounded, weight: Quantised, all_outputs: int, backend: Backend, interpret: bool = False
+) -> Array:
+    """`all_outputs` counts those of every product of `x`. A GPU runs them side by side, so none need fill it."""
     check_shapes("matmul", x=(x, "rows inputs"), weight=(weight, "outputs inputs"))
     match choose("matmul", backend, gpu_kernel.obstacle(x, weight) or uninterpretable(interpret), tpu.obstacle(x)):
         case "gpu":
-            return gpu.matmul(x, weight)
+            return gpu.matmul(x, weight, all_outputs)
         case "tpu":
             return tpu.matmul(x, weight, interpret)
         case "xla":

@@ -10,10 +10,10 @@ from pallas_kernels.matmul.gpu_kernel import choose_shape, multiply
 from pallas_kernels.tiles import Tiles
 
 
-@jax.jit
-def matmul(x: Rounded, weight: Quantised) -> Array:
+@jax.jit(static_argnames="all_outputs")
+def matmul(x: Rounded, weight: Quantised, all_outputs: int = 0) -> Array:
     rows = x.shape[0]
-    shape = choose_shape(rows, 1, weight.shape[0], weight.fp4)
+    shape = choose_shape(rows, 1, max(weight.shape[0], all_outputs), weight.fp4)
     starts = np.arange(0, rows, shape.rows)
     tiles = Tiles(*map(jnp.asarray, (0 * starts, starts, np.minimum(rows - starts, shape.rows))))
     return multiply(x, Quantised(weight.values[None], weight.scales[None]), tiles, shape)

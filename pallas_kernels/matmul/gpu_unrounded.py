@@ -19,20 +19,21 @@ from pallas_kernels.launch import launch
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.simt import Ref
 
-MOST_ROWS = 512
+LEAST_ROWS, MOST_ROWS = 32, 512
 SLAB = 64
 
 
 def suits(product: Product) -> bool:
-    weight = product.weight
-    return product.groups > 1 and isinstance(weight, Quantised) and not weight.fp4 and product.x.shape[0] <= MOST_ROWS
+    fp8 = isinstance(product.weight, Quantised) and not product.weight.fp4
+    return fp8 and product.groups > 1 and LEAST_ROWS <= product.x.shape[0] <= MOST_ROWS
 
 
-@partial(jax.jit, static_argnames=("tile", "slabs"))
-def multiply(product: Product, tile: int = 128, slabs: int = 2) -> Array:
-    rows, (outputs, inputs), columns = product.x.shape[0], product.weight.shape, slabs * SLAB
-    tile = min(tile, round_up(rows, 16))
-    row_tiles, steps = pl.cdiv(rows, tile), inputs // BLOCK
+@jax.jit
+def multiply(product: Product) -> Array:
+    rows, (outputs, inputs) = product.x.shape[0], product.weight.shape
+    row_tiles, steps = pl.cdiv(rows, 128), inputs // BLOCK
+    tile, slabs = round_up(pl.cdiv(rows, row_tiles), 16), min(row_tiles, 2)
+    columns = slabs * SLAB
     stages = min(8, (222 * 1024 - 2 * tile * columns) // (BLOCK * (2 * tile + columns)))
 
     def unrounded_matmul(x: Ref, weight: Quantised, out: Ref, *scratch: Ref) -> None:

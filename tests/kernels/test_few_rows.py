@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import f64
+from backends import f64, lower_for_cuda, needs_hopper
 from fused import assert_close, normal
-from test_quantised_matmul import random_rows, random_weights
+from test_quantised_matmul import assert_rows_close, random_rows, random_weights
 
 from pallas_kernels.formats import Rounded
+from pallas_kernels.grouped_matmul import gpu_fp4_dealt
 from pallas_kernels.grouped_matmul.routed import through_experts
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
@@ -27,7 +28,9 @@ def test_products_of_every_type_together(backend, rows):
     assert_close(found[3], f64(x) @ f64(f32).T, 1e-5)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(2, 512), (40, 512), (1, 16384), (64, 8192), (70, 512), (300, 1024)])
+@pytest.mark.parametrize(
+    ("rows", "outputs"), [(2, 512), (40, 512), (1, 16384), (64, 8192), (70, 512), (300, 1024), (20, 512)]
+)
 def test_groups(backend, rows, outputs):
     rng, inputs = np.random.default_rng(rows), 512 if rows <= 64 else 1408
     x, (weight, exact) = normal(rng, rows, 4 * inputs), random_weights(rng, (outputs, inputs), False)
@@ -62,3 +65,39 @@ def test_experts(backend, tokens, experts, stored):
         nearest = seen[0][np.nanargmin(np.linalg.norm(seen[0] - inner, axis=1))]
         assert_close(nearest, inner)
         assert_close(found[token, slot], exact[1][expert] @ np.sign(nearest))
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("tokens", "each", "experts", "outputs", "inputs"),
+    [(90, 1, 5, 272, 3072), (256, 6, 64, 768, 1024), (1024, 2, 255, 256, 1024), (700, 1, 2, 4112, 1024)],
+)
+def test_dealt_experts(tokens, each, experts, outputs, inputs):
+    """Some experts have no rows and some many tiles. A row's scales are far apart, and some rows are padding."""
+    rng = np.random.default_rng(tokens)
+    (x, exact_x), (weights, exact) = (
+        random_rows(rng, tokens, inputs),
+        random_weights(rng, (experts, outputs, inputs), True),
+    )
+    spread = 2.0 ** rng.integers(-12, 12, x.scales.shape)
+    x, exact_x = Rounded(x.values, x.scales * spread), exact_x * spread.T.repeat(128, 1)
+    chosen = rng.choice(experts + 1, tokens * each, p=(odds := np.exp(2 * rng.normal(size=experts + 1))) / odds.sum())
+    assert gpu_fp4_dealt.suits(len(chosen), weights)
+    found = gpu_fp4_dealt.routed_matmul(x, weights, jnp.asarray(chosen))
+    rows = np.flatnonzero(chosen < experts)
+    assert_rows_close(found[rows], np.array([exact[chosen[row]] @ exact_x[row // each] for row in rows]))
+    gpu_fp4_dealt.routed_matmul(
+        x, weights, jnp.full(len(chosen), experts, jnp.int32)
+    ).block_until_ready()  # An idle rank.
+
+
+def test_the_kernels_for_a_step_with_drafts_lower():
+    def step(x, weights, chosen, plain, grouped):
+        return gpu_fp4_dealt.routed_matmul(x, weights, chosen), project(
+            [Product(plain, grouped, plain.dtype, 2)], "gpu"
+        )
+
+    rng = np.random.default_rng(0)
+    experts = random_rows(rng, 40, 1024)[0], random_weights(rng, (2, 256, 1024), True)[0], jnp.zeros(80, jnp.int32)
+    text = lower_for_cuda(step, *experts, normal(rng, 40, 256), random_weights(rng, (256, 128), False)[0])
+    assert "routed_matmul_dealt" in text and "unrounded_matmul" in text
