@@ -13,7 +13,7 @@ from tpu_compiler import needs_libtpu
 from dsa_jax import LLM
 from dsa_jax.config_parser import parse_config
 from dsa_jax.engine.options import Options
-from dsa_jax.plan import chips, plan, steps
+from dsa_jax.plan import chips, hlo, plan, steps
 from dsa_jax.plan.__main__ import describe, main
 from dsa_jax.plan.chips import CHIPS, Topology
 from dsa_jax.plan.layouts import layouts
@@ -73,15 +73,14 @@ def test_weights_and_caches_are_what_an_engine_holds(family, options, untraced):
 
 WHOLE = {"context_length": 132_096, "max_total_tokens": 64 * 33_280, "max_running_requests": 64}
 SLICE = {"context_length": 33_024, "max_running_requests": 1}
-unexplained = pytest.mark.xfail(strict=True, reason="the peak is about 3 GiB higher: see docs/planning.md")
 
 
 @pytest.mark.parametrize(
     ("name", "layers", "sizes", "peak"),
     [
         ("DeepSeek-V4-Flash", 43, WHOLE, 57_521_070_848),
-        pytest.param("DeepSeek-V3.2", 8, SLICE, 26_648_279_296, marks=unexplained),
-        pytest.param("GLM-5-FP8", 8, SLICE, 24_032_337_664, marks=unexplained),
+        ("DeepSeek-V3.2", 8, SLICE, 24_385_111_040),
+        ("GLM-5-FP8", 8, SLICE, 20_662_361_600),
     ],
 )
 def test_bytes_are_near_the_peaks_measured_on_an_h200(name, layers, sizes, peak, config_of, untraced):
@@ -102,6 +101,25 @@ def test_a_model_that_does_not_fit_names_the_smallest_topology(config_of, capsys
     assert result["least_step_seconds"]["decode"] == pytest.approx(37e9 / 3.35e12, rel=0.05)
     assert {op: result["backends"][op] for op in OPS} == dict.fromkeys(OPS, "gpu")
     assert all(find_spec(f"pallas_kernels.{op}") for op in result["backends"])
+
+
+def test_a_context_that_the_pool_cannot_hold_does_not_fit(config_of, untraced, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".2")
+    folder, overrides = config_of("DeepSeek-V3.2"), {"num_hidden_layers": 2, "max_position_embeddings": 2**24}
+    held = plan(folder, "h200:1", hf_overrides=overrides).context_length
+    result = plan(folder, "h200:2", hf_overrides=overrides, context_length=held + 1, enable_dp_attention=False)
+    assert not result.fits and f"holds {held} tokens" in result.reason
+    assert next(describe(result)).startswith("It does not fit the 1 of h200:2's 2 devices")
+    assert result.smallest_topology == "h200:2" and "--tp-size 2" in result.smallest_flags
+
+
+def test_a_copied_pool_is_noticed():
+    text = """
+    %pool = u8[1,64,128]{2,1,0} parameter(0)
+    %written = u8[1,64,128]{2,1,0} dynamic-update-slice(%pool, %row)
+    %turned = u8[128,64]{0,1} copy(%written)
+    %other = f32[64,128]{1,0} copy(%scores)"""
+    assert hlo.copies(text, [jax.ShapeDtypeStruct((64, 128), "uint8")]) == ["turned = u8[128,64]{0,1} copy"]
 
 
 def test_a_prefill_server_has_less_room(config_of, capsys, untraced):

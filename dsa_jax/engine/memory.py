@@ -42,16 +42,18 @@ def weight_bytes(model: Model, parallel: Parallel = ONE_DEVICE) -> int:
 
 
 def activation_bytes(model: Model) -> int:
-    """An upper estimate of what one token of a chunk needs in its widest layer. Layers reuse the same memory."""
-    config = model.config
+    """An upper estimate of what a device needs for a token in the widest layer. Layers reuse the same memory."""
+    config, parts = model.config, model.parallel.size
     assert isinstance(config, MlaConfig | V4Config)
     if isinstance(config, V4Config):
         head_dim, streams, dense_width = config.head_dim, config.streams, 0
     else:
         head_dim, streams, dense_width = config.kv_rank + config.rope.dim, 1, config.dense_width
     indexer = config.indexer.heads * config.indexer.dim + config.indexer.top_k if config.indexer else 0
-    attention = config.heads * head_dim + indexer
-    mlp = max(dense_width, config.moe.active * (config.hidden_size + config.moe.width) + config.moe.shared_width)
+    attention, moe = config.heads // parts("heads") * head_dim + indexer, config.moe
+    # `exchange_bytes` counts the rows that arrive from other devices.
+    experts = moe.active * (config.hidden_size + moe.width // parts("expert_mlp")) // parts("sent_tokens")
+    mlp = max(dense_width // parts("mlp"), experts + moe.shared_width // parts("mlp"))
     # Each value may be held twice in the model's type and twice in float32.
     return (max(attention, mlp) + streams * config.hidden_size) * (2 * jnp.dtype(model.precision.dtype).itemsize + 8)
 
@@ -75,7 +77,12 @@ def plan_for(
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(stats)
     else:
         free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)
-    return plan(model, options, on_cpu=on_cpu, free=min(gather(free)), transfers=transfers)
+    limits = plan(model, options, on_cpu=on_cpu, free=min(gather(free)), transfers=transfers)
+    if limits.context < (asked := options.context_length or 0):
+        logger.warning(
+            "context_length is cut from %d to the %d tokens that the cache pool holds", asked, limits.context
+        )
+    return limits
 
 
 def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: bool = False) -> Limits:
@@ -139,8 +146,6 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: 
         tokens = wanted if _pages(wanted) <= room else max(tokens, default)
 
     pages = _pages(tokens)
-    if tokens < (options.context_length or 0):
-        logger.warning("context_length is cut from %d to the %d tokens that the cache pool holds", context, tokens)
     context = min(context, tokens)
     saved = min(pages, spare_snapshots + pages // PAGES_PER_SNAPSHOT) if snapshot else 0
     pool = f"pool of {tokens} tokens {_size(pages * page)}"

@@ -23,7 +23,10 @@ def describe(result: Plan) -> Iterator[str]:
     def gib(count: int) -> str:
         return f"{count / 2**30:.2f} GiB"
 
-    yield f"It fits {result.topology}." if result.fits else f"It does not fit {result.topology}: {result.reason}."
+    where = result.topology
+    if result.devices < (devices := Topology.parse(where).devices):
+        where = f"the {result.devices} of {where}'s {devices} devices that the mesh flags ask for"
+    yield f"It fits {where}." if result.fits else f"It does not fit {where}: {result.reason}."
     if result.smallest_topology:
         yield f"The smallest that would is {result.smallest_topology}, with {result.smallest_flags}"
     elif not result.fits:

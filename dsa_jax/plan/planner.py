@@ -136,8 +136,11 @@ class _Planner:
         model = self.whole if options.parallel == self.whole.parallel else self.build(options)
         limits = self.limits(model, options, topology)
         reason = limits if isinstance(limits, str) else None
-        if isinstance(limits, str):  # Count what it would need with the pool that was asked for, or one page.
-            least = replace(options, mem_fraction_static=None, max_total_tokens=options.max_total_tokens or PAGE_SIZE)
+        if isinstance(
+            limits, str
+        ):  # Count what it would need with the pool or context that was asked for, or one page.
+            tokens = options.max_total_tokens or options.context_length or PAGE_SIZE
+            least = replace(options, mem_fraction_static=None, max_total_tokens=tokens)
             limits = memory.plan(model, least, on_cpu=False, free=ENDLESS)
         mesh = make_mesh(options.parallel, jax.devices()[:1] * options.parallel.devices)  # Enough for tracing.
         short = self.build(options, num_hidden_layers=_layers_of_every_kind(model.config))
@@ -188,11 +191,14 @@ class _Planner:
         )
 
     def limits(self, model: models.Model, options: Options, topology: Topology) -> Limits | str:
-        """Or why the engine would not start."""
+        """Or why the engine would not start, or not with the context that was asked for."""
         try:
-            return memory.plan(model, options, on_cpu=False, free=topology.memory, transfers=self.transfers)
+            limits = memory.plan(model, options, on_cpu=False, free=topology.memory, transfers=self.transfers)
         except ValueError as error:
             return str(error)
+        if limits.context < min(options.context_length or 0, options.max_total_tokens or ENDLESS):
+            return f"the cache pool holds {limits.context} tokens, and context_length is {options.context_length}"
+        return limits
 
 
 def _layers_of_every_kind(config: Config) -> int:

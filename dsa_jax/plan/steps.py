@@ -1,19 +1,22 @@
 """What the engine's own programs say: each op's back end when they are traced, and their memory when compiled."""
 
 import logging
-import re
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 import jax
+from jax import ShapeDtypeStruct
 from jax.stages import Compiled
 
+from dsa_jax.cache import Paged
 from dsa_jax.engine.catalogue import Catalogue
+from dsa_jax.plan import hlo
 
 logger = logging.getLogger(__name__)
 
-FOLDERS = {"routed_matmul": "grouped_matmul", "few_rows_matmul": "matmul"}  # Other ops have their folder's name.
+LARGE_POOL = 2**22  # Bytes.
+# Other ops have their folder's name.
+FOLDERS = {"routed_matmul": "grouped_matmul", "few_rows_matmul": "matmul", "unrounded_matmul": "matmul"}
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,19 @@ def compile_steps(catalogue: Catalogue, layers: int) -> dict[str, Step]:
 def _measure(catalogue: Catalogue, compiled: Compiled, layers: int, tokens: int, began: float) -> Step:
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
-    kernels = Counter(re.findall(r'%([a-z_]+)\S* = .*custom_call_target="tpu_custom_call"', text))
+    arrays = catalogue.state["caches"]
+    caches = jax.tree.unflatten(catalogue.trees[""][0], arrays)
+    pools = [pool for cache in caches.declared if isinstance(cache.kind, Paged) for pool in caches[cache]]
+    # A small pool can have the size of some other array by chance, and would cost little to copy.
+    pools = [ShapeDtypeStruct(pool.shape[1:], pool.dtype) for pool in pools if device_bytes(pool) >= LARGE_POOL]
+    for copy in (copies := hlo.copies(text, pools))[:3]:
+        logger.warning("A cache pool is copied: %s", copy)
     return Step(
         layers=layers,
         tokens=tokens,
         scratch_bytes=memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         code_bytes=memory.generated_code_size_in_bytes,
-        cache_in_place=memory.alias_size_in_bytes >= device_bytes(catalogue.state["caches"]),
-        kernels=dict(sorted(kernels.items())),
+        cache_in_place=memory.alias_size_in_bytes >= device_bytes(arrays) and not copies,
+        kernels=dict(sorted(hlo.kernel_calls(text).items())),
         compile_cpu_seconds=round(time.process_time() - began, 1),
     )
