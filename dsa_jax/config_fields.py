@@ -1,7 +1,7 @@
 """Checked access to the keys of a JSON object."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 
@@ -46,7 +46,7 @@ class Fields:
         """One of `allowed`. An absent or null key is the first."""
         value = self.get(key)
         if value is not None and value not in allowed:
-            self.refuse(key, f"is not supported; use {_either(allowed)}")
+            self.refuse(key, f"is not supported; use {either(allowed)}")
         return allowed[0] if value is None else value
 
     def implied(self, key: str, value: Any) -> None:
@@ -70,7 +70,7 @@ class Fields:
             self.refuse(key, f"has {len(value)} entries, fewer than num_hidden_layers={layers}")
         for layer, entry in enumerate(value[:layers]):
             if type(entry) not in (int, str) or entry not in meanings:
-                self.refuse(key, f"has {entry!r} for layer {layer}, which is not supported; use {_either(meanings)}")
+                self.refuse(key, f"has {entry!r} for layer {layer}, which is not supported; use {either(meanings)}")
         return tuple(meanings[entry] for entry in value[:layers])
 
     def section(self, key: str) -> "Fields":
@@ -81,5 +81,6 @@ class Fields:
         return Fields(value or {}, f"{self.prefix}{key}.")
 
 
-def _either(values: Collection[Any]) -> str:
-    return " or ".join(map(repr, values))
+def either(values: Iterable[object]) -> str:
+    *others, last = map(repr, values)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -14,8 +14,9 @@ from dsa_jax.engine.blueprint import DEMO
 from dsa_jax.engine.checks import check_integer
 from dsa_jax.engine.engine import Engine
 from dsa_jax.server.addresses import check_reach
-from dsa_jax.server.app import Role, create_app
+from dsa_jax.server.app import create_app
 from dsa_jax.server.flags import parse_flags
+from dsa_jax.server.settings import Role
 
 logger = logging.getLogger("dsa_jax")
 
@@ -41,6 +42,10 @@ def serve(argv: Sequence[str] | None) -> None:
         role = Role(
             flags.disaggregation_mode, flags.prefill_url, flags.disaggregation_timeout, listener.getsockname()[0]
         )
+        if role.mode != "null":  # Only then is `jax.experimental.transfer` needed.
+            from dsa_jax.engine.wire import check_platforms
+
+            check_platforms()
         for url in role.prefill_urls:
             check_reach(role.ip, url)
         engine = Engine(flags.model, options, transfers=role.mode != "null")

@@ -28,7 +28,7 @@ class Handover:
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._catalogue = driver, driver.runner.catalogue
-        self._room = threading.Semaphore(parcels.ON_DEVICE)
+        self._room = threading.Semaphore(parcels.AT_ONCE)
 
     def spans(self, first: int, tokens: int, most: int) -> list[range]:
         """The parcels of a prompt, from its page `first` on, with at most `most` pages in each."""

@@ -37,24 +37,29 @@ def identify(model: Model, config: Mapping[str, Any], options: Options) -> Ident
         "cache": {cache.name: repr(cache.kind) for cache in model.caches()},
         "checksum of weight": {name: int(total) for name, total in sums.items()},
     }
-    return json.loads(json.dumps(identity, default=str))
+    return json.loads(json.dumps(identity, default=str), parse_constant=str)  # The routes would refuse a NaN.
 
 
 def digest(identity: Identity) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_text({sort: values for sort, values in identity.items() if values}).encode()).hexdigest()
 
 
 def differences(prefill: Identity, decode: Identity) -> list[str]:
+    """There are none just when the digests agree. Null is not the same as missing, which may mean a default."""
     found = []
-    for sort, ours in prefill.items():
-        theirs = decode.get(sort, {})
-        pairs = {name: [json.dumps(one.get(name), sort_keys=True) for one in (ours, theirs)] for name in ours | theirs}
+    for sort in prefill | decode:
+        both = ours, theirs = prefill.get(sort, {}), decode.get(sort, {})
+        pairs = {name: [_text(one[name]) if name in one else "missing" for one in both] for name in ours | theirs}
         names = [name for name, (a, b) in pairs.items() if a != b]
         found += [
             "{} {} is {} for prefill and {} for decode".format(sort, name, *pairs[name]) for name in names[:SHOWN]
         ]
         found += [f"and {len(names) - SHOWN} more like that"] if names[SHOWN:] else []
     return found
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from dsa_jax.models.base import Model
 from pallas_kernels.formats import put, take
 
 PARCEL_BYTES = 2**28
-ON_DEVICE = 4  # Parcels at once. Each waits for a step or two, so one alone would not keep up with a prefill.
+AT_ONCE = 4  # Parcels on a device. Each waits for a step or two, so one alone would not keep up with a prefill.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def most_pages(declared: list[Cache], chunk_pages: int) -> int:
 
 def device_bytes(declared: list[Cache], pages: int) -> int:
     """One more than are kept, for the rows on their way."""
-    return (ON_DEVICE + 1) * max(pages * page_bytes(declared), slot_bytes(declared))
+    return (AT_ONCE + 1) * max(pages * page_bytes(declared), slot_bytes(declared))
 
 
 def buckets(declared: list[Cache], most: int) -> list[int]:

@@ -23,11 +23,10 @@ FORGET = timedelta(hours=1)  # A pull that is never answered. It is by the peer'
 _retired: set["Port"] = set()
 
 
-def host_device() -> jax.Device:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        raise ValueError("disaggregation_mode needs JAX's CPU back end too; add cpu to JAX_PLATFORMS") from None
+def check_platforms() -> None:
+    """It starts no back end, so it can come first, and hides no accelerator's own error."""
+    if "cpu" not in (jax.config.values["jax_platforms"] or "cpu").split(","):
+        raise ValueError("disaggregation_mode needs JAX's CPU back end too; add cpu to JAX_PLATFORMS")
 
 
 def plain_ip(ip: str) -> str:
@@ -39,7 +38,7 @@ class Port:
     """Listens on two free ports of `ip`, which must be one address: JAX tells it to peers as it stands."""
 
     def __init__(self, ip: str) -> None:
-        self._device, self.ip = host_device(), ip
+        self._device, self.ip = jax.local_devices(backend="cpu")[0], ip
         address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
         self._server = transfer.start_transfer_server(self._device.client, address, [address], FRAMES, FRAME_BYTES)
         self.address, self.name = self._server.address(), secrets.token_hex(8)  # A restart may reuse an address.

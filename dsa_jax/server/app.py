@@ -5,9 +5,9 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -22,23 +22,13 @@ from dsa_jax.server.chat import Chat
 from dsa_jax.server.completions import Completions
 from dsa_jax.server.exchange import Exchange, Json
 from dsa_jax.server.generate import Generate
-from dsa_jax.server.guards import RequireKey, error_body, error_response, json_response, read_body
+from dsa_jax.server.guards import RequireKey, check_alive, error_body, error_response, json_response, read_body
 from dsa_jax.server.job import Job, Places
 from dsa_jax.server.metrics import Metrics, load
+from dsa_jax.server.settings import ALONE, MAX_QUEUED_REQUESTS, Role
 from dsa_jax.text.json_values import loads
 
-MAX_QUEUED_REQUESTS = 4096
 LARGE_BODY_BYTES = 2**18
-
-
-@dataclass(frozen=True)
-class Role:
-    """A server's part when prefill and decode are apart. `ip` is the address that it listens on."""
-
-    mode: Literal["null", "prefill", "decode"] = "null"
-    prefill_urls: Sequence[str] = ()
-    timeout: float = 30
-    ip: str = "127.0.0.1"
 
 
 def create_app(
@@ -46,7 +36,7 @@ def create_app(
     name: str,
     api_key: str | None = None,
     max_queued_requests: int = MAX_QUEUED_REQUESTS,
-    role: Role = Role(),
+    role: Role = ALONE,
 ) -> FastAPI:
     app, created, driver = FastAPI(openapi_url=None), int(time.time()), engine.driver
     metrics = Metrics(driver.ranks)
@@ -78,16 +68,12 @@ def create_app(
     async def abandoned(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=499)
 
-    def check_alive() -> None:
-        if driver.failure:
-            raise HTTPException(503, driver.failure)
-
     async def work_on[T](body: bytes, work: Callable[[], T]) -> T:
         threads = large_bodies if len(body) > LARGE_BODY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def generate(kind: Callable[[Engine, str, Any], Exchange], http: Request) -> Response:
-        check_alive()
+        check_alive(driver)
         job = new_job()
         try:
             job.hold(1)
@@ -125,7 +111,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        check_alive()
+        check_alive(driver)
         return json_response({"status": "ok"})
 
     card = {"id": name, "object": "model", "created": created, "owned_by": "dsa-jax"}
@@ -162,7 +148,7 @@ def create_app(
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
-        check_alive()
+        check_alive(driver)
         await asyncio.wrap_future(driver.flush())
         if prefills:
             await asyncio.to_thread(prefills.flush)

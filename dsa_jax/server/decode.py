@@ -1,6 +1,7 @@
 """A decode server's side. Once a request has its pages, a thread fills them from a prefill server."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -15,14 +16,13 @@ from dsa_jax.engine.identity import digest
 from dsa_jax.engine.packing import Sample
 from dsa_jax.engine.prefix_cache import extend_keys
 from dsa_jax.engine.request import Request
-from dsa_jax.engine.wire import host_device
+from dsa_jax.server.addresses import CHECK, PREFILL
 from dsa_jax.server.metrics import Metrics
 from dsa_jax.server.peer import Peer, Refused
-from dsa_jax.server.prefill import CHECK, PREFILL
 
 logger = logging.getLogger(__name__)
 
-PATIENCE = 10  # Timeouts that a prompt may make no progress, at a server that still sends heartbeats.
+PATIENCE = 10  # Timeouts that a server may send nothing but empty heartbeats.
 HINTS = {401: "; give both the same --api-key", 404: "; start it with --disaggregation-mode prefill"}
 
 
@@ -31,9 +31,9 @@ class Prefills:
 
     def __init__(self, engine: Engine, metrics: Metrics, peers: Sequence[Peer]) -> None:
         """Refuses any that is up and does not match. The others may come later."""
-        host_device()
         self.engine, self.metrics, self.peers = engine, metrics, peers
         self.handover, self.digest, self._lock = Handover(engine.driver), digest(engine.identity), threading.Lock()
+        self.caller = secrets.token_hex(8)  # Tells a prefill server which requests share this process's fate.
         for peer in peers:
             try:
                 peer.post(CHECK, engine.identity)
@@ -123,6 +123,7 @@ class _Fetch:
         request, handover, self._scores = self.request, self._prefills.handover, []
         body = {
             "digest": self._prefills.digest,
+            "caller": self._prefills.caller,
             "ids": self.ids,
             "first_page": self._first,
             "parcel_pages": self._prefills.engine.limits.parcel,
@@ -148,7 +149,7 @@ class _Fetch:
                 self._scores += [Sample(token, logprob, dict(top)) for token, logprob, top in line.get("scores", ())]
                 latest = time.monotonic() if line else latest
                 if time.monotonic() - latest > PATIENCE * peer.timeout:
-                    raise TimeoutError(f"a prompt has made no progress for {PATIENCE * peer.timeout:g} seconds")
+                    raise TimeoutError(f"it has made no progress for {PATIENCE * peer.timeout:g} seconds")
         raise ConnectionError("it has hung up")
 
     def _wanted(self) -> bool:

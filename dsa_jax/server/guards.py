@@ -9,6 +9,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dsa_jax.engine.driver import Driver
+
 MAX_BODY_BYTES = 32 * 2**20  # A prompt of a million tokens takes about 10 MiB.
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -27,6 +29,11 @@ class RequireKey:
                 detail = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
                 app = error_response(HTTPException(401, detail, {"WWW-Authenticate": "Bearer"}))
         await app(scope, receive, send)
+
+
+def check_alive(driver: Driver) -> None:
+    if driver.failure:
+        raise HTTPException(503, driver.failure)
 
 
 async def read_body(http: Request) -> bytes:

@@ -15,9 +15,8 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from dsa_jax.engine.wire import Line, Port, plain_ip
-from dsa_jax.server.addresses import split_url
+from dsa_jax.server.addresses import PULLED, split_url
 from dsa_jax.server.exchange import Json
-from dsa_jax.server.prefill import PULLED
 
 KEYS_REMEMBERED = 2**16
 

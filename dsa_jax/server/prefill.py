@@ -1,6 +1,7 @@
 """A prefill server's routes. It computes a prompt, and offers its state in parcels as the pages fill.
 
 The reply is a JSON object a line: where to pull from, then progress, scores, parcels and heartbeats, then the end.
+A heartbeat is empty if the server has done no work since the last.
 """
 
 import asyncio
@@ -24,18 +25,18 @@ from dsa_jax.engine.identity import differences, digest
 from dsa_jax.engine.packing import Sample
 from dsa_jax.engine.runner import Rows
 from dsa_jax.engine.sampling_params import SamplingParams
-from dsa_jax.engine.wire import Port, host_device, plain_ip
+from dsa_jax.engine.wire import Port, plain_ip
+from dsa_jax.server.addresses import CHECK, PREFILL, PULLED
 from dsa_jax.server.exchange import Json
 from dsa_jax.server.fields import flag, read_fields
-from dsa_jax.server.guards import json_response, read_body
+from dsa_jax.server.guards import check_alive, json_response, read_body
 from dsa_jax.server.job import Job
 from dsa_jax.server.metrics import Metrics
 from dsa_jax.text.json_values import loads
 
 logger = logging.getLogger(__name__)
 
-CHECK, PREFILL, PULLED = (f"/disaggregation/{name}" for name in ("check", "prefill", "pulled"))
-FIELDS = "digest", "ids", "first_page", "parcel_pages", "cache_salt", "score", "logprobs"
+FIELDS = "digest", "caller", "ids", "first_page", "parcel_pages", "cache_salt", "score", "logprobs"
 BEAT_SECONDS = 0.25
 OFFERS = 8  # Parcels in host memory at once.
 SCORES_IN_A_LINE = 1024
@@ -43,14 +44,19 @@ SCORES_IN_A_LINE = 1024
 
 class PrefillServer:
     def __init__(self, engine: Engine, metrics: Metrics, new_job: Callable[[], Job], timeout: float) -> None:
-        host_device()
         self.engine, self.metrics, self.timeout, self._new_job = engine, metrics, timeout, new_job
         self.handover, self._digest = Handover(engine.driver), digest(engine.identity)
-        self.room, self.threads = asyncio.Semaphore(OFFERS), ThreadPoolExecutor(parcels.ON_DEVICE, "dsa-jax parcels")
+        self.room, self.threads = asyncio.Semaphore(OFFERS), ThreadPoolExecutor(parcels.AT_ONCE, "dsa-jax parcels")
         self.ports: dict[str, Port] = {}  # For each address that decode servers have called this one by.
         self.offers: dict[int, asyncio.Event] = {}
         self.routes = {CHECK: self._check, PREFILL: self._prefill, PULLED: self._pulled}
-        self._tasks: set[asyncio.Task] = set()
+        self.shipments: dict[asyncio.Task, _Shipment] = {}
+        self.pulls = 0
+
+    @property
+    def work(self) -> int:
+        """A prompt may wait behind others for steps, or for room."""
+        return self.engine.driver.runner.steps + self.pulls
 
     async def _check(self, http: Request) -> Response:
         theirs = loads("the body", await read_body(http))
@@ -69,8 +75,7 @@ class PrefillServer:
         return json_response({"status": "ok"})
 
     async def _prefill(self, http: Request) -> Response:
-        if failure := self.engine.driver.failure:
-            raise HTTPException(503, failure)
+        check_alive(self.engine.driver)
         job, ip = self._new_job(), plain_ip(http.scope["server"][0])
         try:
             job.hold(1)
@@ -84,8 +89,8 @@ class PrefillServer:
         except BaseException:
             job.hold(0)
             raise
-        self._tasks.add(task := asyncio.create_task(shipment.run()))
-        task.add_done_callback(self._tasks.discard)
+        self.shipments[task := asyncio.create_task(shipment.run())] = shipment
+        task.add_done_callback(self.shipments.pop)
         return StreamingResponse(shipment.lines(), media_type="application/x-ndjson")
 
 
@@ -94,6 +99,7 @@ class _Shipment:
 
     def __init__(self, server: PrefillServer, port: Port, job: Job, given: Json, loop: asyncio.AbstractEventLoop):
         self._server, self._port, self._job, self._loop = server, port, job, loop
+        self._caller = given.get("caller")
         params = SamplingParams(cache_salt=given.get("cache_salt"), logprobs=given.get("logprobs"))
         self.request = server.engine.prefilling(given.get("ids", []), params, flag(given, "score"))
         first, most, length = given.get("first_page", 0), given.get("parcel_pages", 1), self.request.prompt_length
@@ -113,13 +119,15 @@ class _Shipment:
 
     async def lines(self) -> AsyncIterator[str]:
         line: Json | None = {"ip": self._port.ip, "address": self._port.address, "port": self._port.name}
+        work = self._server.work
         while line is not None:
             yield json.dumps(line) + "\n"
             try:
                 async with asyncio.timeout(BEAT_SECONDS):
                     line = await self._lines.get()
             except TimeoutError:
-                line = {}
+                before, work = work, self._server.work
+                line = {"work": work} if work > before else {}
 
     async def run(self) -> None:
         try:
@@ -133,8 +141,9 @@ class _Shipment:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             if not isinstance(error, ClientDisconnect):
-                logger.warning("A transfer is abandoned: %s", error)
-                self._lines.put_nowait({"error": str(error)})
+                reason = error.detail if isinstance(error, HTTPException) else str(error)
+                logger.warning("A transfer is abandoned: %s", reason)
+                self._lines.put_nowait({"error": reason})
         finally:
             self._lines.put_nowait(None)
 
@@ -180,10 +189,15 @@ class _Shipment:
             self._lines.put_nowait({"parcel": number, "pages": [span.start, span.stop]})
             await asyncio.wait_for(server.offers[number].wait(), server.timeout)
             server.metrics.transferred_bytes.inc(size)
+            server.pulls += 1
         except TimeoutError:
             if server.ports.get(port.ip) is port:
                 server.ports.pop(port.ip).retire()
-            raise TimeoutError(f"a parcel was not pulled in {server.timeout:g} seconds") from None
+            error = TimeoutError(f"a parcel was not pulled in {server.timeout:g} seconds")
+            for other in server.shipments.values():  # Or each in turn would hold the room for a timeout.
+                if self._caller and other._caller == self._caller and other._port is port:
+                    other.fail(error)
+            raise error from None
         finally:
             if not server.offers.pop(number).is_set():
                 port.withdraw(number)

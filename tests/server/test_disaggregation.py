@@ -6,12 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -23,7 +27,8 @@ from dsa_jax.engine.blueprint import Blueprint
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.identity import digest, identify
 from dsa_jax.engine.options import Options
-from dsa_jax.server.app import Role
+from dsa_jax.engine.wire import Line
+from dsa_jax.server.settings import Role
 from dsa_jax.sharding import make_mesh
 
 ROOT = Path(__file__).parents[2]
@@ -80,6 +85,26 @@ def starter(folder):
 def start(tmp_path):
     with starter(tmp_path) as start:
         yield start
+
+
+@pytest.fixture
+def start_here():
+    """Servers in this process, on its default device."""
+    with ExitStack() as stack:
+
+        def start(options, timeout=300, prefill=None):
+            role = Role("decode", [str(prefill.http.base_url)], timeout) if prefill else Role("prefill", (), timeout)
+            stack.callback((engine := Engine(None, options, transfers=True)).driver.close)
+            client = Client(stack.enter_context(serving(SimpleNamespace(_engine=engine), role=role)).http)
+            client.engine = engine
+            return client
+
+        yield start
+
+
+def tiny(slots):
+    sizes = {"max_running_requests": slots, "chunked_prefill_size": 48, "context_length": 2048}
+    return Options(load_format="dummy", dtype="float32", hf_overrides=LAYERS, warmup=False, **sizes)
 
 
 def until(condition):
@@ -234,7 +259,7 @@ def test_every_family_on_unlike_meshes(start, model, layers, both, for_prefill, 
 
 
 @pytest.mark.slow
-def test_on_the_default_device_the_demo_drafts_as_well_as_alone_and_survives_a_preemption():
+def test_on_the_default_device_the_demo_drafts_as_well_as_alone_and_survives_a_preemption(start_here):
     options = Options(
         dtype="float32",
         speculative_num_steps=2,
@@ -243,19 +268,27 @@ def test_on_the_default_device_the_demo_drafts_as_well_as_alone_and_survives_a_p
         chunked_prefill_size=512,
         warmup=False,
     )
-    with ExitStack() as stack:
+    prefill = start_here(options)
+    decode = start_here(options, prefill=prefill)
+    agree(prefill, decode, "The quick brown fox jumps over the lazy dog. " * 15, max_tokens=60)
+    assert decode["spec_accept_length"] == prefill["spec_accept_length"] > 1
+    agree(prefill, decode, [prompt(480, seed) for seed in (1, 2)], max_tokens=400)
+    assert decode["local_prefills_total"] == 0 < decode["num_preemptions"]
+    prefill.settles(), decode.settles()
 
-        def start(role):
-            stack.callback((engine := Engine(None, options, transfers=True)).driver.close)
-            return Client(stack.enter_context(serving(SimpleNamespace(_engine=engine), role=role)).http)
 
-        prefill = start(Role("prefill", timeout=300))
-        decode = start(Role("decode", [str(prefill.http.base_url)], timeout=300))
-        agree(prefill, decode, "The quick brown fox jumps over the lazy dog. " * 15, max_tokens=60)
-        assert decode["spec_accept_length"] == prefill["spec_accept_length"] > 1
-        agree(prefill, decode, [prompt(480, seed) for seed in (1, 2)], max_tokens=400)
-        assert decode["local_prefills_total"] == 0 < decode["num_preemptions"]
-        prefill.settles(), decode.settles()
+@pytest.mark.slow
+def test_bursts_give_the_same_tokens_through_shared_prefixes_and_preemptions(start_here, monkeypatch):
+    options = replace(tiny(4), chunked_prefill_size=256, context_length=1024)
+    prefill = start_here(options)
+    decode = start_here(replace(options, num_continuous_decode_steps=8, max_total_tokens=1280), prefill=prefill)
+    monkeypatch.setattr(runner := decode.engine.driver.runner, "_burst", bursts := Mock(wraps=runner._burst))
+    shapes = (0, 200), (0, 250), (255, 1), (256, 2), (512, 200), (256, 256)
+    prompts = [prompt(512, 9)[:shared] + prompt(own, seed) for seed, (shared, own) in enumerate(shapes)]
+    for sampling in {}, {"temperature": 1, "seed": 3, "frequency_penalty": 0.5}:
+        agree(prefill, decode, prompts, max_tokens=300, logprobs=0, **sampling)  # A burst reports no other tokens.
+    assert bursts.called and decode["local_prefills_total"] == 0 < decode["num_preemptions"]
+    prefill.settles(), decode.settles()
 
 
 @pytest.mark.slow
@@ -312,3 +345,59 @@ def test_a_silent_server_stalls_no_stream_and_is_passed_over_until_it_answers(st
     before = first["prompt_tokens_total"]
     until(lambda: agree(second, decode, prompt(50)) and first["prompt_tokens_total"] > before)
     decode.settles()
+
+
+@pytest.mark.slow
+def test_a_silent_decode_server_holds_up_another_for_only_one_timeout(start_here, monkeypatch):
+    monkeypatch.setattr("dsa_jax.server.prefill.OFFERS", 1)
+    prefill = start_here(tiny(9), timeout=5)
+    silent, wake = start_here(tiny(8), prefill=prefill), threading.Event()
+    silent.complete([prompt(5, seed) for seed in range(8)], max_tokens=1)  # Compiling is not timed.
+
+    def freeze(*_):
+        wake.wait(120)
+        raise ConnectionError
+
+    monkeypatch.setattr(Line, "pull", freeze)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(silent.complete, [prompt(5, seed) for seed in range(8)], max_tokens=1)
+        try:
+            until(lambda: prefill["num_open_transfers"] == 8)
+            began = time.monotonic()
+            body = {"digest": digest(prefill.engine.identity), "caller": "another", "ids": prompt(5)}
+            with prefill.http.stream("POST", "/disaggregation/prefill", json=body) as response:
+                for line in map(json.loads, response.iter_lines()):
+                    if "parcel" in line:
+                        prefill.http.post("/disaggregation/pulled", json={"parcel": line["parcel"]})
+            prefill.settles()
+            assert "cached_tokens" in line and time.monotonic() - began < 3 * 5
+        finally:
+            wake.set()
+        assert len(reply.result()["choices"]) == 8
+
+
+@pytest.mark.slow
+def test_a_busy_prefill_server_is_waited_for_and_a_stuck_one_is_not(start_here, monkeypatch):
+    prefill = start_here(tiny(1))
+    prefill.complete(prompt(5))
+    decode, driver = start_here(tiny(1), timeout=4, prefill=prefill), prefill.engine.driver
+    decode.complete(prompt(5))
+    assert decode["local_prefills_total"] == 0
+    monkeypatch.setattr("dsa_jax.server.decode.PATIENCE", 1)
+    launch, wake = driver.runner.launch, threading.Event()
+    monkeypatch.setattr(driver.runner, "launch", lambda pieces: time.sleep(0.05) or launch(pieces))
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": prompt(5), **GREEDY, "max_tokens": 2000, "stream": True}
+        with prefill.http.stream("POST", "/v1/completions", json=body):  # It has the only slot.
+            reply = pool.submit(decode.complete, prompt(5, 1))
+            time.sleep(6)
+            assert not reply.done()
+        reply.result()
+        assert decode["failed_transfers_total"] == 0
+
+        pool.submit(driver.call, partial(wake.wait, 60))
+        try:
+            decode.complete(prompt(5, 2))
+        finally:
+            wake.set()
+    assert decode["local_prefills_total"] == 1

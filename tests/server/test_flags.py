@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dsa_jax.engine.options import Options
-from dsa_jax.server import flags
+from dsa_jax.server import foreign
 from dsa_jax.server.flags import parse_flags
 from dsa_jax.sharding import Parallel
 
@@ -135,7 +135,8 @@ def test_variables(said, monkeypatch):
 
 def test_the_old_name_is_in_one_module_and_the_manual_has_every_flag():
     sources = [path for package in ("dsa_jax", "pallas_kernels") for path in (ROOT / package).rglob("*.py")]
-    assert [path.name for path in sources if re.search(r"(?i)(?<![a-z])nsa(?![a-z])", path.read_text())] == ["flags.py"]
+    old = re.compile(r"(?i)(?<![a-z])nsa(?![a-z])")
+    assert [path.name for path in sources if old.search(path.read_text())] == ["foreign.py"]
     manual = (ROOT / "docs/switching.md").read_text()
-    for name in *flags.FOREIGN, *flags.FOREIGN_VARIABLES, *" ".join(flags.ALIASES.values()).split():
+    for name in *foreign.FOREIGN, *foreign.FOREIGN_VARIABLES, *" ".join(foreign.ALIASES.values()).split():
         assert f"`{name}" in manual

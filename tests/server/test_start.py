@@ -12,6 +12,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import httpx
+import jax
 import pytest
 
 from dsa_jax import serve
@@ -54,6 +55,7 @@ def test_every_option_is_a_flag(capsys):
         (["--prefill-url", "http://127.0.0.1:1"], "needs --disaggregation-mode decode"),
         (["--disaggregation-mode", "decode", "--prefill-url", "127.0.0.1:1"], "http://HOST:PORT"),
         (["--disaggregation-mode", "prefill", "--nnodes", "2"], "use 1 with --disaggregation-mode"),
+        (["--disaggregation-mode", "decode", "--prefill-url", "http://[::1]:1"], "such as ::1"),
         (["--disaggregation-timeout", "0"], "from 1 to"),
         (["--kv-cache-dtype", "fp8_e5m2"], "fp8_e4m3"),
         (["--hf-overrides", "{"], "not valid JSON"),
@@ -67,6 +69,26 @@ def test_a_start_up_error_is_one_line(argv, message, capsys, monkeypatch):
         serve.main(["--port", "0", *(arg.replace("{taken}", str(taken.getsockname()[1])) for arg in argv)])
     (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
     assert stop.value.code and line.startswith("error: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("platforms", "message"), [("cuda", "add cpu to JAX_PLATFORMS"), ("cuda,cpu", "not exist"), (None, "not exist")]
+)
+def test_a_missing_cpu_back_end_is_found_before_the_model_is_read(platforms, message):
+    before = jax.config.jax_platforms
+    jax.config.update("jax_platforms", platforms)
+    try:
+        with pytest.raises(ValueError, match=message):
+            serve.serve(["/no/such/folder", "--port", "0", "--disaggregation-mode", "prefill"])
+    finally:
+        jax.config.update("jax_platforms", before)
+
+
+@pytest.mark.slow
+def test_the_planner_needs_no_http_package():
+    blocked = ["fastapi", "starlette", "uvicorn", "prometheus_client"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import dsa_jax.plan.__main__"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment(), check=True)
 
 
 def test_a_second_start_compiles_nothing_and_answers_the_same(tmp_path):
