@@ -44,26 +44,35 @@ def trace(program: Any, arguments: Sequence[Any]) -> Traced:
     return jax.jit(trunk, donate_argnums=(1, 2, 5), keep_unused=True).trace(*arguments, spare)
 
 
+def _make_gap(device: Any) -> Array:
+    """Returns the array that keeps it apart from the free memory behind."""
+    gap, fence = (jnp.zeros(GAP_BYTES, jnp.uint8, device=device) for _ in range(2))
+    fence.block_until_ready()
+    gap.delete()
+    return fence
+
+
 class Buffers:
     """The input and the spare arrays of each program that `trace` made."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._kept: dict[Compiled, tuple[Array, list[Array]]] = {}
-        self._place, self._fences = sharding(mesh, ["rank"]), []
+        self._fences: dict[Compiled, list[Array]] = {}
+        self._place, self._devices = sharding(mesh, ["rank"]), mesh.local_devices
         places = {"in_shardings": self._place, "out_shardings": self._place}
         self._overwrite = jax.jit(lambda _, new: new + 0, donate_argnums=0, keep_unused=True, **places)  # type: ignore[call-overload]
-        for device in mesh.local_devices:
-            gap, fence = (jnp.zeros(GAP_BYTES, jnp.uint8, device=device) for _ in range(2))
-            self._fences.append(fence.block_until_ready())
-            gap.delete()
 
     def warm_up(self, program: Compiled, place: Callable[[np.ndarray], Any]) -> None:
         """Compiles the small programs around its launch."""
-        packed, _ = self._zeros(program)
-        self._overwrite(packed, place(np.zeros(packed.shape, packed.dtype)))
+        packed, spare = self._zeros(program)
+        self._kept[program] = self._overwrite(packed, place(np.zeros(packed.shape, packed.dtype))), spare
 
     def _zeros(self, program: Compiled) -> tuple[Array, list[Array]]:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self._place), tuple(program.args_info[0][-2:]))
+        shapes = tuple(program.args_info[0][-2:])
+        arrays = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=self._place), shapes)
+        if program not in self._fences:  # Those arrays stay, and may have filled the gap that there was.
+            self._fences[program] = [_make_gap(device) for device in self._devices]
+        return arrays
 
     def run(self, program: Compiled, arguments: Sequence[Any], transient: bool) -> tuple:
         """The hidden states of a `transient` launch last only until the program's next."""
