@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from dsa_jax.config_fields import either
+
 type Axes = Sequence[str | None]
 ContextMode = Literal["round-robin-split", "in-seq-split"]
 
@@ -114,8 +116,3 @@ def sharding(mesh: Mesh, axes: Axes) -> NamedSharding:
 
 def divisors(number: int) -> list[int]:
     return [part for part in range(1, number + 1) if number % part == 0]
-
-
-def either(values: Sequence[object]) -> str:
-    *others, last = map(repr, values)
-    return f"{', '.join(others)} or {last}" if others else last

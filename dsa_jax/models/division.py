@@ -6,9 +6,10 @@ from typing import cast
 import jax.numpy as jnp
 
 from dsa_jax.config import Config, MlaConfig, V4Config
+from dsa_jax.config_fields import either
 from dsa_jax.layers.dispatch import capacity
 from dsa_jax.layers.params import Precision
-from dsa_jax.sharding import Parallel, divisors, either
+from dsa_jax.sharding import Parallel, divisors
 
 
 def check(config: Config, parallel: Parallel) -> None:

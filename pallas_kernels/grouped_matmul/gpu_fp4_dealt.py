@@ -86,7 +86,7 @@ class _Block:
             @pl.loop(0, items)
             def _(i: Array) -> None:
                 widths = [partial(self._multiply, i, rows) for rows in range(8, ROWS + 1, 8)]
-                lax.switch(_uniform(self.lists.item(i).count - 1) >> 3, widths)
+                lax.switch(_uniform(self.lists.item(i).size - 1) >> 3, widths)
 
         lax.cond(lax.axis_index("warpgroup") < WARPS // 4, multiply, gather)
 
@@ -112,23 +112,23 @@ class _Block:
             target = self.exponents + SECTOR * ((turn & 1) * COLUMNS + first) + 16 * lane
             simt.ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", target, source)
 
-        @pl.loop(0, item.count, step=WARP)
+        @pl.loop(0, item.size, step=WARP)
         def _(first: Array) -> None:
-            listed = self.lists.row(item.start + jnp.minimum(first + lane, item.count - 1))
+            listed = self.lists.row(item.start + jnp.minimum(first + lane, item.size - 1))
             token = lax.div(listed, self.out.shape[0] // tokens)
             factors = [sums.factor(self.x, token, 2 * step + half) for half in range(2)]
             text = simt.address(0) + "@$3 cp.async.cg.shared.global [$2], [at], 16; "
             text += "@$3 cp.async.cg.shared.global [$2+1024], [at+128], 16;"
             for row in ((lane >> 3) + i for i in range(0, WARP, 4)):
                 at = simt.shuffle(token * inputs + step * INPUTS, row) + 16 * (lane & 7)
-                simt.ptx(text, self.x.values, at, self._place(stage, first + row, lane & 7), first + row < item.count)
+                simt.ptx(text, self.x.values, at, self._place(stage, first + row, lane & 7), first + row < item.size)
             for half, factor in enumerate(factors):
                 at = self.factors + 4 * ((2 * stage + half) * ROWS + first + lane)
-                simt.store_shared(at, factor, where=first + lane < item.count)
+                simt.store_shared(at, factor, where=first + lane < item.size)
 
         simt.ptx("cp.async.wait_all; bar.warp.sync -1;")
 
-        @pl.loop(0, item.count, step=8)
+        @pl.loop(0, item.size, step=8)
         def _(first: Array) -> None:
             places = [self._place(stage, first + (lane & 7), 2 * (lane >> 3) + chunk) for chunk in (0, 8)]
             pieces = [[simt.load_shared(at ^ half, *[jnp.int32] * 4) for half in (0, 16)] for at in places]
@@ -171,8 +171,8 @@ class _Block:
             place, (low, high) = 2 * (i - i % 4) + 2 * (self.lane & 3) + i % 4, totals[i : i + 3 : 2]
             other = simt.shuffle(jnp.where(odd == 1, low, high), 4, "bfly")
             pair = [jnp.where(odd == 1, other, low), jnp.where(odd == 1, high, other)]
-            row = self.lists.row(item.start + jnp.minimum(place, item.count - 1))
-            lanes.store(self.out, row * outputs + output, pair, (place < item.count) & (output < outputs))
+            row = self.lists.row(item.start + jnp.minimum(place, item.size - 1))
+            lanes.store(self.out, row * outputs + output, pair, (place < item.size) & (output < outputs))
 
 
 @jax.jit

@@ -23,7 +23,7 @@ class Item(NamedTuple):
     matrix_row: Array  # Of its first output, among all experts' outputs.
     column: Array
     start: Array  # In the list of rows.
-    count: Array
+    size: Array  # Its rows.
 
 
 class Lists(NamedTuple):

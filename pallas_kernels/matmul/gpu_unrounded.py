@@ -5,6 +5,7 @@ One warpgroup copies 128 inputs a step. The others take 64 outputs each, and one
 """
 
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def multiply(product: Product) -> Array:
     columns = slabs * SLAB
     stages = min(8, (222 * 1024 - 2 * tile * columns) // (BLOCK * (2 * tile + columns)))
 
-    def unrounded_matmul(x: Ref, weight: Quantised, out: Ref, *scratch: Ref) -> None:
+    def unrounded_matmul(x: Ref, weight: Ref, out: Ref, *scratch: Ref) -> None:
         x_smem, weight_smem, out_smem, ready, free = scratch
         block, slab = lax.axis_index("block"), lax.axis_index("warpgroup")
         column, mine = lax.div(block, row_tiles) * columns, pl.ds(lax.rem(block, row_tiles) * tile, tile)
@@ -74,7 +75,7 @@ def multiply(product: Product) -> Array:
 
     return launch(
         unrounded_matmul,
-        pad_to(product.x, row_tiles * tile),
+        pad_to(cast(Array, product.x), row_tiles * tile),
         product.weight,
         out_type=jax.ShapeDtypeStruct((row_tiles * tile, outputs), jnp.bfloat16),
         blocks=row_tiles * outputs // columns,
