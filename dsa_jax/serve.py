@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import uvicorn
-from jax.errors import JaxRuntimeError
 
 from dsa_jax.engine.blueprint import DEMO
 from dsa_jax.engine.checks import check_integer
 from dsa_jax.engine.engine import Engine
 from dsa_jax.server.addresses import check_reach
 from dsa_jax.server.app import create_app
-from dsa_jax.server.flags import parse_flags
+from dsa_jax.server.flags import one_line_errors, parse_flags
 from dsa_jax.server.settings import Role
 
 logger = logging.getLogger("dsa_jax")
@@ -71,12 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    try:
+    with one_line_errors():
         serve(argv)
-    except (ValueError, OSError, JaxRuntimeError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

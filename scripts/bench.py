@@ -1,7 +1,8 @@
-"""Benchmarks, for a Hopper GPU; `kernels` is also written for a TPU. docs/performance.md gives the method."""
+"""Benchmarks, for a Hopper GPU or a TPU. docs/performance.md gives the method."""
 
 import argparse
 import json
+import os
 import re
 import sys
 from fnmatch import fnmatch
@@ -12,6 +13,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 import jax
 from benchmarks import kernels, model, serving, slices, sweeps
 
+from dsa_jax.plan.chips import FRACTIONS
 from pallas_kernels.dispatch import device_obstacle, tpu_generation
 
 SUITES = {"kernels": kernels, "model": model, "serving": serving, "sweeps": sweeps, "slices": slices}
@@ -36,7 +38,9 @@ def main() -> None:
         parser.error(f"--only {args.only}: {error}")
     if not specs:
         parser.error(f"--only {args.only} matches none of: {', '.join(suite.CASES)}")
-    if not (args.suite == "kernels" and tpu_generation()) and (obstacle := device_obstacle()):
+    if args.suite in ("model", "serving") and not any(name in os.environ for name in FRACTIONS):
+        os.environ[FRACTIONS[-1]] = "0.8"  # JAX's default share of an H100 is just too small.
+    if not tpu_generation() and (obstacle := device_obstacle()):
         parser.error(obstacle)
 
     results = {"device": jax.devices()[0].device_kind, "cases": {}}

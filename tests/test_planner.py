@@ -125,10 +125,10 @@ def test_a_copied_pool_is_noticed():
 def test_a_prefill_server_has_less_room(config_of, capsys, untraced):
     flags = ["--model", str(config_of("DeepSeek-V3.2")), "--topology", "h200:1", "--json"]
     pools = []
-    for mode in "null", "prefill":
+    for mode in "null", "prefill", "decode":
         main([*flags, "--hf-overrides", '{"num_hidden_layers": 4}', "--disaggregation-mode", mode])
         pools.append(json.loads(capsys.readouterr().out)["max_total_tokens"])
-    assert pools[1] < pools[0]
+    assert pools[2] == pools[1] < pools[0]
 
 
 def test_the_pool_follows_the_allocators_share(config_of, monkeypatch, untraced):
@@ -192,7 +192,7 @@ def test_bad_flags_are_named(flags, message, capsys):
 
 def test_without_libtpu_only_arithmetic_is_offered(monkeypatch, untraced):
     monkeypatch.setattr(chips, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match=r"needs libtpu.*dsa-jax\[tpu\].*--compile-layers 0"):
+    with pytest.raises(ValueError, match=r"needs libtpu.*\[tpu\].*--compile-layers 0"):
         plan(FIXTURES / "v32", "v6e:2x2")
     result = plan(FIXTURES / "v32", "tpu7x:2x2x1", compile_layers=0)
     assert result.fits and result.devices == 8 and not result.steps

@@ -1,4 +1,4 @@
-"""The kernel benchmark's cases as a TPU would build them, at tiny sizes in the interpreter."""
+"""The benchmarks as a TPU would run them, at tiny sizes."""
 
 from importlib import import_module
 from pathlib import Path
@@ -7,6 +7,7 @@ import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from dsa_jax.presets import PRESETS
 from pallas_kernels import dispatch
 
 INDEXER = {"context": 1024, "ratio": 4, "heads": 8, "k": 16}
@@ -34,3 +35,17 @@ def test_a_case_matches_its_reference_and_is_timed(name, shape, monkeypatch):
         if jax.default_backend() == "cpu":
             ((_, microseconds),) = timing.kernel_times(lambda: function(*case.args), 1)
             assert microseconds > 0
+
+
+@pytest.mark.slow
+def test_the_model_is_timed_without_a_gpus_profiler(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    model, runs = (import_module(f"benchmarks.{module}") for module in ("model", "runs"))
+    monkeypatch.setitem(PRESETS, "DeepSeek-V4-Flash", PRESETS["tiny-v4"] | {"num_hidden_layers": 1})
+    monkeypatch.setattr(runs, "random_prompt", lambda length, seed=0: [seed + 1] * length)
+    monkeypatch.setattr(model.parts, "profiles", lambda: False)
+    for name, value in {"LONG": 64, "SHORT": 32, "REQUESTS": 2, "CHUNK": 32}.items():
+        monkeypatch.setattr(model, name, value)
+    results = dict(model.run({"prefill/128k": (1, 64), "decode/b64-32k": (2, 32)}, "xla"))
+    assert results["prefill/128k"]["tokens_per_s"] > 0 and results["decode/b64-32k"]["ms"] > 0
+    assert all(model.describe(name, result).startswith(name) for name, result in results.items())

@@ -13,7 +13,7 @@ from dsa_jax.sharding import make_mesh, sharding
 
 TOPOLOGIES = {"v6e": "v6e:2x2", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "tpu7x": "tpu7x:2x2x1"}
 
-needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the TPU compiler: pip install 'dsa-jax[tpu]'")
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the TPU compiler: pip install '.[tpu]'")
 every_generation = pytest.mark.parametrize(
     "generation", [pytest.param(name, marks=[] if name == "v6e" else pytest.mark.slow) for name in TOPOLOGIES]
 )

@@ -21,7 +21,7 @@ class Listener(Protocol):
     """Receives a request's results, on the driver's thread."""
 
     def receive(self, result: Any) -> bool:
-        """Takes a `Sample`, a list of a prompt's, or a probe's `Rows`. Returns whether the request is over."""
+        """Takes a `Sample`, a list of a prompt's, or a probe's `Probed`. Returns whether the request is over."""
 
     def fail(self, error: Exception) -> None: ...
 

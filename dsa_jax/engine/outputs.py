@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from dsa_jax.engine.packing import Sample
 from dsa_jax.engine.request import Request
-from dsa_jax.engine.runner import Rows
+from dsa_jax.engine.runner import Probed
 from dsa_jax.engine.sampling_params import SamplingParams
 from dsa_jax.text.chat import Tools
 from dsa_jax.text.parsers import ReplyParser
@@ -122,12 +122,12 @@ class Generation:
 
 
 class Probing:
-    """Emits a probe's rows, then None. Rows can come again after a pre-emption."""
+    """Emits a probe's rows, then None. Probed can come again after a pre-emption."""
 
-    def __init__(self, request: Request, emit: Callable[[Rows | Exception | None], None]) -> None:
+    def __init__(self, request: Request, emit: Callable[[Probed | Exception | None], None]) -> None:
         self.length, self.emit = request.prompt_length, emit
 
-    def receive(self, result: Rows) -> bool:
+    def receive(self, result: Probed) -> bool:
         self.emit(result)
         over = result.end == self.length
         if over:

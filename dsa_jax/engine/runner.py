@@ -35,7 +35,7 @@ from dsa_jax.engine.packing import (
 from dsa_jax.engine.request import Piece, Request
 
 
-class Rows(NamedTuple):
+class Probed(NamedTuple):
     """What a probe asked for, for tokens `start` to `end` of its prompt: logits, or selections by layer."""
 
     start: int
@@ -142,7 +142,7 @@ class Runner:
             *_, step.drafts = self._run(key, ["head", *state, "drawn", step.hidden, step.packed], [*state, None])
         self._copy(SAVE, "caches", "snapshots", step.saves)
 
-    def read(self, step: Step) -> Iterator[tuple[Request, Sample | list[Sample] | Rows]]:
+    def read(self, step: Step) -> Iterator[tuple[Request, Sample | list[Sample] | Probed]]:
         """Waits for the step. A list holds the next of a prompt's scores."""
         if step.scores:
             joined = np.concatenate([np.asarray(tile) for tile in step.scores.tiles], axis=1)
@@ -209,18 +209,18 @@ class Runner:
             for part in ("", DRAFT) if self.depth else ("",):
                 self._run(part + key, ["head", part + source, part + target, pairs], [part + target])
 
-    def _probe(self, step: Step, first: int, piece: Piece) -> Iterator[Rows]:
+    def _probe(self, step: Step, first: int, piece: Piece) -> Iterator[Probed]:
         if piece.request.probe == "state":
-            yield Rows(piece.start, piece.end, None)
+            yield Probed(piece.start, piece.end, None)
             return
         rank, count = piece.request.rank, piece.end - piece.start
         if piece.request.probe == "selections":
             chosen = {layer: np.asarray(x)[rank, first : first + count] for layer, x in step.selections.items()}
-            yield Rows(piece.start, piece.end, chosen)
+            yield Probed(piece.start, piece.end, chosen)
             return
         for done in range(0, count, self.catalogue.tile_rows):
             rows = np.asarray(self._on_tile(step, first + done, TILE_LOGITS))[rank, : count - done]
-            yield Rows(piece.start + done, piece.start + done + len(rows), rows)
+            yield Probed(piece.start + done, piece.start + done + len(rows), rows)
 
     def _score(self, step: Step) -> Scores | None:
         ranks, rows, spans = self.catalogue.ranks, self.catalogue.tile_rows, {}

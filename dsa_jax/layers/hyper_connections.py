@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from dsa_jax.config import V4Config
@@ -13,7 +12,7 @@ from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import param
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.hyper_connections import Mixer, Streams, enter
+from pallas_kernels.hyper_connections import Mixer, Streams, enter, leave
 from pallas_kernels.rows import Rows
 
 
@@ -42,10 +41,7 @@ class HyperConnection(StreamMixer):
         x = Input(Rows(entry.x, backend))
         if entry.rounded:
             x.rounded[reader.power_of_two] = entry.rounded
-        added = entry.post[..., None] * sublayer(x)[:, None]
-        # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
-        mixed = sum((entry.carry[:, i, :, None] * streams[:, i, None] for i in range(streams.shape[1])), added)
-        return lax.optimization_barrier(mixed.astype(streams.dtype))  # Or XLA keeps the streams in float32.
+        return leave(streams, sublayer(x), entry, backend=backend)
 
 
 class HyperHead(StreamMixer):

@@ -3,17 +3,15 @@
 import argparse
 import json
 import logging
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 
 import jax
-from jax.errors import JaxRuntimeError
 
 from dsa_jax.engine.options import Options
 from dsa_jax.plan.chips import CHIPS, FRACTIONS, Topology, memory_fraction
 from dsa_jax.plan.planner import Plan, plan
-from dsa_jax.server.flags import parse_flags
+from dsa_jax.server.flags import one_line_errors, parse_flags
 
 
 def describe(result: Plan) -> Iterator[str]:
@@ -55,7 +53,8 @@ def describe(result: Plan) -> Iterator[str]:
         yield row(f"Compiled {name}", f"{step.layers} layers, {sum(step.kernels.values())} kernel calls, cache {cache}")
 
 
-def run(argv: Sequence[str] | None) -> None:
+@one_line_errors()
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m dsa_jax.plan",
         description="Say whether a model fits some chips, from its config alone.",
@@ -68,22 +67,13 @@ def run(argv: Sequence[str] | None) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--compile-layers", type=int, metavar="N", help="for a TPU: the first N, or 0 (default: all)")
     own, rest = parser.parse_known_args(argv)
-    flags, _ = parse_flags(rest)
+    flags, _ = parse_flags(rest, serving=False)
     if flags.model is None:
         parser.error("--model is required: a folder with config.json, or a hub id")
     given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}
     transfers = flags.disaggregation_mode != "null"
     result = plan(flags.model, own.topology, compile_layers=own.compile_layers, transfers=transfers, **given)
     print(json.dumps(asdict(result), indent=2) if own.json else "\n".join(describe(result)))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    try:
-        run(argv)
-    except (ValueError, OSError, JaxRuntimeError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

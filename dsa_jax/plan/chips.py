@@ -95,7 +95,7 @@ class Topology:
     def compile_only_devices(self) -> list[Any]:
         if not find_spec("libtpu"):
             raise ValueError(
-                f"compiling for {self} needs libtpu, the TPU compiler: pip install 'dsa-jax[tpu]', "
+                f"compiling for {self} needs libtpu, the TPU compiler: pip install '.[tpu]' in dsa-jax's folder, "
                 "or use --compile-layers 0 to plan by arithmetic"
             )
         # Its lock guards a chip, and none is used. Without the other two it prints errors about not finding one.

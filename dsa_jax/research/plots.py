@@ -15,7 +15,7 @@ def _figure_class() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ImportError("plots need Matplotlib: pip install 'dsa-jax[research]'") from None
+        raise ImportError("plots need Matplotlib: pip install '.[research]' in dsa-jax's folder") from None
 
     class Shown(Figure):
         """A notebook draws it once, as a cell's value. Unlike pyplot's, it is freed when dropped."""

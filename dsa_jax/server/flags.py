@@ -1,9 +1,13 @@
 """The server's command line."""
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NoReturn
+
+from jax.errors import JaxRuntimeError
 
 from dsa_jax.engine.checks import check_number, refuse
 from dsa_jax.engine.options import Options
@@ -17,7 +21,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
-def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options]:
+def parse_flags(argv: Sequence[str] | None, serving: bool = True) -> tuple[argparse.Namespace, Options]:
+    """The planner is not `serving`, and so needs no addresses."""
     parser = _parser()
     flags = parser.parse_args(argv)
     if flags.model and flags.positional_model:
@@ -30,9 +35,21 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options
     if flags.warmup is None and flags.model:  # On a CPU it would hold up the demo's first answer.
         flags.warmup = True
     foreign.translate(flags)
-    _check_role(flags)
+    if serving:
+        _check_role(flags)
     given = {option.name: getattr(flags, option.name) for option in fields(Options)}
     return flags, Options(**{name: value for name, value in given.items() if value is not None})
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """For a command: what the user can mend ends it without a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, JaxRuntimeError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _parser() -> _Parser:

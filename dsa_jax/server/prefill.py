@@ -23,7 +23,7 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.handover import Handover
 from dsa_jax.engine.identity import differences, digest
 from dsa_jax.engine.packing import Sample
-from dsa_jax.engine.runner import Rows
+from dsa_jax.engine.runner import Probed
 from dsa_jax.engine.sampling_params import SamplingParams
 from dsa_jax.engine.wire import Port, plain_ip
 from dsa_jax.server.addresses import CHECK, PREFILL, PULLED
@@ -109,7 +109,7 @@ class _Shipment:
         self._computed, self._progress = 0, asyncio.Event()
         self._lines: asyncio.Queue[Json | None] = asyncio.Queue()
 
-    def receive(self, result: Rows | list[Sample]) -> bool:
+    def receive(self, result: Probed | list[Sample]) -> bool:
         with suppress(RuntimeError):  # The loop closes before the driver does.
             self._loop.call_soon_threadsafe(self._arrive, result)
         return False
@@ -147,7 +147,7 @@ class _Shipment:
         finally:
             self._lines.put_nowait(None)
 
-    def _arrive(self, result: Rows | list[Sample]) -> None:
+    def _arrive(self, result: Probed | list[Sample]) -> None:
         if isinstance(result, list):
             for first in range(0, len(result), SCORES_IN_A_LINE):
                 some = result[first : first + SCORES_IN_A_LINE]

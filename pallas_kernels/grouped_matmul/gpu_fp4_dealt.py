@@ -94,10 +94,28 @@ class _Block:
         return self.rows + stage * ROWS * INPUTS + (chunk >> 3) * 1024 + simt.swizzled_offset(row, chunk & 7, INPUTS)
 
     def _gather(self, stage: Array, turn: Array) -> None:
-        """Reads whole lines and sectors where it can: many small requests would hold up the weights."""
+        """Reads whole lines and sectors, or the requests would hold up the weights."""
         lane, (tokens, inputs), turns = self.lane, self.x.shape, self.steps // STAGES
         item, step = self.lists.item(lax.div(turn, turns)), lax.rem(turn, turns) * STAGES + stage
+        firsts = range(0, ROWS, WARP)
+        listed = (self.lists.row(item.start + jnp.minimum(first + lane, item.size - 1)) for first in firsts)
+        mine = [lax.div(row, self.out.shape[0] // tokens) for row in listed]
+        factors = [[sums.factor(self.x, token, 2 * step + half) for half in range(2)] for token in mine]
         _wait(self.free + 8 * stage, turn + 1)
+
+        def copy_rows(token: Array, first: Array) -> None:
+            text = simt.address(0) + "@$3 cp.async.cg.shared.global [$2], [at], 16; "
+            text += "@$3 cp.async.cg.shared.global [$2+1024], [at+128], 16;"
+            for row in first + (lane >> 3), first + (lane >> 3) + 4:
+                at = simt.shuffle(token * inputs + step * INPUTS, row & (WARP - 1)) + 16 * (lane & 7)
+                simt.ptx(text, self.x.values, at, self._place(stage, row, lane & 7), row < item.size)
+
+        for first, token, both in zip(firsts, mine, factors, strict=True):
+            pl.loop(first, jnp.minimum(item.size, first + WARP), step=8)(partial(copy_rows, token))
+            for half, factor in enumerate(both):
+                at = self.factors + 4 * ((2 * stage + half) * ROWS + first + lane)
+                simt.store_shared(at, factor, where=first + lane < item.size)
+        simt.ptx("cp.async.commit_group;")
 
         @plgpu.warp_map
         def _(_: Array) -> None:
@@ -112,21 +130,7 @@ class _Block:
             target = self.exponents + SECTOR * ((turn & 1) * COLUMNS + first) + 16 * lane
             simt.ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", target, source)
 
-        @pl.loop(0, item.size, step=WARP)
-        def _(first: Array) -> None:
-            listed = self.lists.row(item.start + jnp.minimum(first + lane, item.size - 1))
-            token = lax.div(listed, self.out.shape[0] // tokens)
-            factors = [sums.factor(self.x, token, 2 * step + half) for half in range(2)]
-            text = simt.address(0) + "@$3 cp.async.cg.shared.global [$2], [at], 16; "
-            text += "@$3 cp.async.cg.shared.global [$2+1024], [at+128], 16;"
-            for row in ((lane >> 3) + i for i in range(0, WARP, 4)):
-                at = simt.shuffle(token * inputs + step * INPUTS, row) + 16 * (lane & 7)
-                simt.ptx(text, self.x.values, at, self._place(stage, first + row, lane & 7), first + row < item.size)
-            for half, factor in enumerate(factors):
-                at = self.factors + 4 * ((2 * stage + half) * ROWS + first + lane)
-                simt.store_shared(at, factor, where=first + lane < item.size)
-
-        simt.ptx("cp.async.wait_all; bar.warp.sync -1;")
+        simt.ptx("cp.async.commit_group; cp.async.wait_group 1; bar.warp.sync -1;")
 
         @pl.loop(0, item.size, step=8)
         def _(first: Array) -> None:
@@ -136,7 +140,7 @@ class _Block:
                 for half, words in zip((0, 16), sums.even_first([*low, *high]), strict=True):
                     simt.store_shared(at ^ half, *words)
 
-        simt.ptx("fence.proxy.async.shared::cta;")
+        simt.ptx("cp.async.wait_all; fence.proxy.async.shared::cta;")
         _arrive(self.full + 8 * stage)
 
     def _multiply(self, index: Array, rows: int) -> None:

@@ -1,4 +1,4 @@
-"""The first half of one of V4's hyper-connections: from the residual streams to a sublayer's input."""
+"""V4's hyper-connections: from the residual streams to a sublayer's input, and back from its result."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from pallas_kernels.hyper_connections import gpu, reference
 from pallas_kernels.hyper_connections.reference import Mixer, Streams
 from pallas_kernels.rows import Norm
 
-__all__ = ["Mixer", "Streams", "enter"]
+__all__ = ["Mixer", "Streams", "enter", "leave"]
 
 
 class Entry(NamedTuple):
@@ -29,3 +29,11 @@ def enter(
         return Entry(*gpu.enter(streams, mixer, rounds, norm, power_of_two))
     x, post, carry = reference.enter(streams, mixer, rounds)
     return Entry(norm(x), None, post, carry)
+
+
+def leave(
+    streams: Streams, result: Float[Array, "tokens hidden"], entry: Entry, *, backend: Backend = "auto"
+) -> Streams:
+    """The streams after a sublayer that gave `result`."""
+    fused = len(streams) >= gpu.MANY_TOKENS and fuses("hyper_connections", backend, gpu.obstacle(streams))
+    return (gpu if fused else reference).leave(streams, result, entry.post, entry.carry)

@@ -23,6 +23,7 @@ from pallas_kernels.simt import WARPGROUP, Ref
 STREAMS, LOGITS = 4, 24
 WIDTH = 8  # Channels of a thread.
 SPLIT = 1024  # Inputs of a block of the matmul, which has too few outputs to fill the card otherwise.
+MANY_TOKENS = 128  # Below this, XLA does better by fusing `leave` with what comes before it.
 FEW_TOKENS = 512  # Up to here that matmul is ours, in one launch where XLA takes four.
 
 
@@ -91,3 +92,22 @@ def enter(
         scratch_types=[lanes.scratch()],
     )
     return x, Rounded(*rounded) if rounded else None, post, carry
+
+
+@jax.jit
+def leave(streams: Array, result: Array, post: Array, carry: Array) -> Array:
+    tokens, _, hidden = streams.shape
+    parts = hidden // (WIDTH * WARPGROUP)
+
+    def hyper_connection_mix(streams: Ref, result: Ref, post: Ref, carry: Ref, out: Ref) -> None:
+        token, part = lax.div(lax.axis_index("block"), parts), lax.rem(lax.axis_index("block"), parts)
+        first = (part * WARPGROUP + simt.thread_id()) * WIDTH
+        each = [lanes.load(result.at[token], first, WIDTH)]
+        each += [lanes.load(streams.at[token], first + i * hidden, WIDTH) for i in range(STREAMS)]
+        shares = lanes.load(post.at[token], 0, STREAMS) + lanes.load(carry.at[token], 0, STREAMS**2)
+        for i in range(STREAMS):
+            mixed = [reduce(lax.add, map(lax.mul, shares[i::STREAMS], same)) for same in zip(*each, strict=True)]
+            lanes.store(out.at[token], first + i * hidden, mixed, True)
+
+    out_type = ShapeDtypeStruct(streams.shape, streams.dtype)
+    return launch(hyper_connection_mix, streams, result, post, carry, out_type=out_type, blocks=tokens * parts)

@@ -47,3 +47,10 @@ def enter(streams: Streams, mixer: Mixer, rounds: int) -> tuple[Array, Array, Ar
     pre, post, carry = mixer.logits(streams, (n, n, n * n))
     carry = sinkhorn(jax.nn.softmax(carry.reshape(-1, n, n)) + mixer.eps, rounds, mixer.eps)
     return mixer.collapse(streams, pre), 2 * jax.nn.sigmoid(post), carry
+
+
+def leave(streams: Streams, result: Float[Array, "tokens hidden"], post: Array, carry: Array) -> Streams:
+    added = post[..., None] * result[:, None]
+    # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
+    mixed = sum((carry[:, i, :, None] * streams[:, i, None] for i in range(streams.shape[1])), added)
+    return lax.optimization_barrier(mixed.astype(streams.dtype))  # Or XLA keeps the streams in float32.

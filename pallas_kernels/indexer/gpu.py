@@ -8,8 +8,8 @@ from jax import Array
 
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats import FP8, as_values
-from pallas_kernels.indexer import gpu_decode, gpu_prefill
-from pallas_kernels.indexer.gather import Gathered, GatherPlan, gather_gpu
+from pallas_kernels.indexer import gpu_decode, gpu_gather, gpu_prefill
+from pallas_kernels.indexer.gather import Gathered, GatherPlan
 from pallas_kernels.indexer.gpu_keys import DIM, Keys
 from pallas_kernels.paging import Pages
 
@@ -30,7 +30,7 @@ def obstacle(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
 def gather(
     keys: Array, scales: Array, plan: GatherPlan | None, pages: Pages, interpret: bool = False
 ) -> Gathered | None:
-    return gather_gpu(keys, scales, plan, pages.size, STEP, interpret) if plan else None
+    return gpu_gather.gather(keys, scales, plan, pages.size, STEP, interpret) if plan else None
 
 
 @partial(jax.jit, static_argnames="interpret")

@@ -1,7 +1,7 @@
-"""bfloat16 rows times FP8 weights, for too many rows to stream and too few to repay expanding the matrix.
+"""bfloat16 rows times FP8 or bfloat16 weights, for up to a few hundred rows.
 
-The weights are the tensor cores' first operand, so they are expanded in registers, to the values that `expand` gives.
-One warpgroup copies 128 inputs a step. The others take 64 outputs each, and one expands while the other multiplies.
+The weights are the tensor cores' first operand, so FP8 is expanded in registers, to the values that `expand` gives.
+One warpgroup copies 128 inputs a step. The others take 64 outputs each.
 """
 
 from functools import partial
@@ -15,31 +15,37 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.formats import BLOCK, FP8, Quantised
+from pallas_kernels.formats import BLOCK, Quantised
 from pallas_kernels.launch import launch
+from pallas_kernels.matmul import gpu_few, gpu_project
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.simt import Ref
 
-LEAST_ROWS, MOST_ROWS = 32, 512
+MOST_ROWS = 512
 SLAB = 64
 
 
 def suits(product: Product) -> bool:
-    fp8 = isinstance(product.weight, Quantised) and not product.weight.fp4
-    return fp8 and product.groups > 1 and LEAST_ROWS <= product.x.shape[0] <= MOST_ROWS
+    """Where XLA would first expand the whole matrix, or would split a narrow product into two launches."""
+    rows, (outputs, inputs), bits = product.x.shape[0], product.weight.shape, gpu_few.bits(product.weight)
+    if product.groups > 1:
+        return bits == 8 and 32 <= rows <= MOST_ROWS
+    narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % SLAB == 0 and inputs % BLOCK == 0
+    return bits == 16 and narrow and gpu_project.MOST_ROWS < rows <= MOST_ROWS and product.weight.dtype == jnp.bfloat16
 
 
 @jax.jit
 def multiply(product: Product) -> Array:
-    rows, (outputs, inputs) = product.x.shape[0], product.weight.shape
+    rows, (outputs, inputs), fp8 = product.x.shape[0], product.weight.shape, isinstance(product.weight, Quantised)
     row_tiles, steps = pl.cdiv(rows, 128), inputs // BLOCK
-    tile, slabs = round_up(pl.cdiv(rows, row_tiles), 16), min(row_tiles, 2)
-    columns = slabs * SLAB
-    stages = min(8, (222 * 1024 - 2 * tile * columns) // (BLOCK * (2 * tile + columns)))
+    tile, slabs = round_up(pl.cdiv(rows, row_tiles), 16), 2 if fp8 and row_tiles > 1 else 1
+    columns, stored = slabs * SLAB, jax.tree.leaves(product.weight)[0].dtype
+    room = 224 * 1024 - tile * columns * jnp.dtype(product.dtype).itemsize
+    stages = min(8, room // (BLOCK * (2 * tile + stored.itemsize * columns)))
 
     def unrounded_matmul(x: Ref, weight: Ref, out: Ref, *scratch: Ref) -> None:
         x_smem, weight_smem, out_smem, ready, free = scratch
-        block, slab = lax.axis_index("block"), lax.axis_index("warpgroup")
+        block, slab, values = lax.axis_index("block"), lax.axis_index("warpgroup"), weight.values if fp8 else weight
         column, mine = lax.div(block, row_tiles) * columns, pl.ds(lax.rem(block, row_tiles) * tile, tile)
         first_input = lax.div(column, outputs // product.groups) * inputs
 
@@ -47,19 +53,24 @@ def multiply(product: Product) -> Array:
             stage = lax.rem(step, stages)
             pl.when(step >= stages)(lambda: plgpu.barrier_wait(free.at[stage]))
             start = partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
-            start(weight.values.at[pl.ds(column, columns), pl.ds(step * BLOCK, BLOCK)], weight_smem.at[stage])
+            start(values.at[pl.ds(column, columns), pl.ds(step * BLOCK, BLOCK)], weight_smem.at[stage])
             start(x.at[mine, pl.ds(first_input + step * BLOCK, BLOCK)], x_smem.at[stage])
 
         def add_up(total: Ref) -> Array:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
-                stage, scale = lax.rem(step, stages), weight.scales[lax.div(column, BLOCK), step]
+                stage = lax.rem(step, stages)
+                scale = weight.scales[lax.div(column, BLOCK), step] if fp8 else None
                 plgpu.barrier_wait(ready.at[stage])
-                stored = weight_smem.at[stage, pl.ds(slab * SLAB, SLAB)]
-                values = plgpu.load(stored, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.float32)
-                plgpu.wgmma(total, (values * scale).astype(x.dtype), x_smem.at[stage].transpose((1, 0)))
+                left, right = weight_smem.at[stage, pl.ds(slab * SLAB, SLAB)], x_smem.at[stage]
+                if fp8:  # The second half is expanded while the first is multiplied.
+                    codes = plgpu.load(left, layout=plgpu.Layout.WGMMA, optimized=False)
+                    for half in slice(0, BLOCK // 2), slice(BLOCK // 2, BLOCK):
+                        expanded = (codes[:, half].astype(jnp.float32) * scale).astype(x.dtype)
+                        plgpu.wgmma(total, expanded, right.at[:, half].transpose((1, 0)))
+                else:
+                    plgpu.wgmma(total, left, right.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
-                simt.sync_warpgroup()
                 plgpu.barrier_arrive(free.at[stage])
 
             return total[...]
@@ -73,17 +84,20 @@ def multiply(product: Product) -> Array:
 
         lax.cond(slab < slabs, work, lambda: pl.loop(0, steps)(copy))
 
+    def tiles(dtype: jax.typing.DTypeLike, *shape: int) -> Ref:
+        return plgpu.SMEM(shape, dtype, transforms=simt.swizzled(dtype))
+
     return launch(
         unrounded_matmul,
         pad_to(cast(Array, product.x), row_tiles * tile),
         product.weight,
-        out_type=jax.ShapeDtypeStruct((row_tiles * tile, outputs), jnp.bfloat16),
+        out_type=jax.ShapeDtypeStruct((row_tiles * tile, outputs), product.dtype),
         blocks=row_tiles * outputs // columns,
         warpgroups=slabs + 1,
         scratch_types=[
-            plgpu.SMEM((stages, tile, BLOCK), jnp.bfloat16, transforms=simt.swizzled(jnp.bfloat16)),
-            plgpu.SMEM((stages, columns, BLOCK), FP8, transforms=simt.swizzled(FP8)),
-            plgpu.SMEM((slabs, tile, SLAB), jnp.bfloat16, transforms=simt.swizzled(jnp.bfloat16)),
+            tiles(jnp.bfloat16, stages, tile, BLOCK),
+            tiles(stored, stages, columns, BLOCK),
+            tiles(product.dtype, slabs, tile, SLAB),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
             plgpu.Barrier(num_arrivals=slabs, num_barriers=stages),
         ],

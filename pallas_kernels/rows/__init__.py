@@ -32,9 +32,11 @@ class Rows:
         return jax.ShapeDtypeStruct(spec.shape, spec.dtype)
 
     def array(self) -> Array:
-        # XLA turns an array in place, where the kernel would copy all its channels.
-        at_hand = not callable(self.start) and all(isinstance(step, Rotate) for step in self.steps)
-        return self._unfused() if at_hand or not self._fuses(None) else self._run(None)[0]
+        if callable(self.start) or not all(isinstance(step, Rotate) for step in self.steps):
+            return self._run(None)[0] if self._fuses(None) else self._unfused()
+        if gpu.turns_in_place(self.start, self.steps) and self._fuses(None):
+            return gpu.turn(self.start, *self.steps)
+        return self._unfused()
 
     def rounded(self, power_of_two: bool) -> Rounded:
         if self._fuses(target := gpu.Rounding(power_of_two)):

@@ -215,3 +215,28 @@ def run(
         name="_".join(["rows", *names]),
     )
     return tuple(results)
+
+
+def turns_in_place(x: Array, steps: Sequence[Step]) -> bool:
+    """Whether `steps` only turn a few channels of many vectors, which `run` would copy whole."""
+    if len(steps) != 1 or not isinstance(step := steps[0], Rotate):
+        return False
+    return x.dtype == jnp.bfloat16 and x.ndim == 3 and x.shape[2] % 8 == 0 and x.shape[2] > 2 * step.cos.shape[1]
+
+
+@jax.jit
+def turn(x: Array, step: Rotate) -> Array:
+    (tokens, heads, dim), turned = x.shape, 2 * step.cos.shape[1]
+    threads = turned // 8
+
+    def rows_turn(step: Rotate, x: Ref) -> None:
+        thread = lax.axis_index("block") * WARPGROUP + simt.thread_id()
+        vector, lane = lax.div(thread, threads), lax.rem(thread, threads)
+        token, first = lax.div(vector, heads), lax.rem(vector, heads) * dim + (0 if step.first else dim - turned)
+
+        @pl.when(token < tokens)
+        def _() -> None:
+            mine = _Thread(Lanes(threads, lane, None), 8, token, first + 8 * lane, token < tokens)
+            mine.end(None, mine.apply(step, mine.begin(x)), [x], token)
+
+    return launch(rows_turn, step, out_type=[], blocks=pl.cdiv(tokens * heads * threads, WARPGROUP), in_place=[x])[0]

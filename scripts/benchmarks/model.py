@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-import jax
 import numpy as np
 
 from benchmarks import parts, runs
@@ -48,7 +47,7 @@ def timed(llm: LLM, requests: int, length: int, profile: bool) -> dict[str, Any]
     count = (requests - 1) * (length // CHUNK) + requests // 8 + SKIP + STEPS + 48
     prompts = [runs.random_prompt(length, seed) for seed in range(requests)]
     with ThreadPoolExecutor(1) as thread, mock.patch.object(device, "announce", launches.append):
-        watched = thread.submit(_with_choices, device.catalogue, full) if requests > 1 else None
+        watched = thread.submit(_with_choices, device.catalogue, full) if requests > 1 and profile else None
         times = runs.token_times(llm, prompts, count, on_token)
     found |= {
         "seconds": times[:, 0].max(),
@@ -68,18 +67,18 @@ def _distinct_experts(device: Any, key: Any, launch: Launch) -> float:
     return float(np.mean([np.isin(range(runs.EXPERTS), ids).sum() for layer, ids in chosen.items() if layer < 0]))
 
 
-def result(llm: LLM, name: str, found: dict[str, Any]) -> dict[str, Any]:
+def by_part(llm: LLM, name: str, found: dict[str, Any]) -> dict[str, Any]:
     requests, length = CASES[name]
     if name.startswith("decode"):
         times, floors = found["times"], parts.floors(network(llm), requests, requests, length, found["experts"])
-        head = {"ms": found["ms"], "idle": 1 - sum(times.values()) / found["ms"], "distinct_experts": found["experts"]}
+        head = {"idle": 1 - sum(times.values()) / found["ms"], "distinct_experts": found["experts"]}
     else:
         recording, chunks = parts.Profile(), length // CHUNK
         recording.start()
         runs.token_times(llm, [runs.random_prompt(length)], 1)
         times = {part: ms / chunks for part, ms in recording.stop().items()}
         floors, busy = parts.floors(network(llm), CHUNK, 1, length // 2, runs.EXPERTS), sum(times.values()) * chunks
-        head = {"tokens_per_s": length / found["seconds"], "idle": 1 - busy / 1e3 / found["seconds"]}
+        head = {"idle": 1 - busy / 1e3 / found["seconds"]}
     return head | {"parts": {part: {"ms": ms, "floor_ms": floors.get(part)} for part, ms in times.items()}}
 
 
@@ -102,22 +101,27 @@ def run(specs: dict[str, tuple[int, int]], backend: str) -> Iterator[tuple[str, 
     llm = start(kernel_backend=backend)
     runs.token_times(llm, [runs.random_prompt(CHUNK)], 24)  # A program's first launch builds its CUDA graph.
     sizes = sorted(set(specs.values()))
-    found = {size: timed(llm, *size, profile=size == sizes[-1]) for size in sizes}
+    found = {size: timed(llm, *size, profile=parts.profiles() and size == sizes[-1]) for size in sizes}
     for name, size in specs.items():
-        if name.startswith("decode") and "times" not in found[size]:
-            found[size]["times"] = timed(llm, *size, profile=True)["times"]
-        yield (
-            name,
-            result(llm, name, found[size]) | {"peak_bytes": jax.devices()[0].memory_stats()["peak_bytes_in_use"]},
-        )
+        decodes, times = name.startswith("decode"), found[size]
+        result = {"ms": times["ms"]} if decodes else {"tokens_per_s": size[1] / times["seconds"]}
+        if parts.profiles():
+            if decodes and "times" not in times:
+                times["times"] = timed(llm, *size, profile=True)["times"]
+            result |= by_part(llm, name, times)
+        yield name, result | {"peak_bytes": runs.peak_bytes()}
 
 
 def describe(name: str, result: dict[str, Any]) -> str:
-    if "ms" in result:
-        lines = [f"{name}: {result['ms']:.2f} ms a step, {result['distinct_experts']:.1f} experts a layer"]
-    else:
-        lines = [f"{name}: {result['tokens_per_s']:,.0f} tokens/s; parts are for the mean chunk"]
-    lines[0] += f"; the card is idle {result['idle']:.1%} of the time"
+    head = f"{name}: " + (
+        f"{result['ms']:.2f} ms a step" if "ms" in result else f"{result['tokens_per_s']:,.0f} tokens/s"
+    )
+    if "parts" not in result:
+        return head
+    head += (
+        f", {result['distinct_experts']:.1f} experts a layer" if "ms" in result else "; parts are for the mean chunk"
+    )
+    lines = [f"{head}; the card is idle {result['idle']:.1%} of the time"]
     for part, times in result["parts"].items():
         lines.append(f"  {part:38}{times['ms']:9.2f}" + (f"{times['floor_ms']:9.2f}" if times["floor_ms"] else ""))
     return "\n".join(lines)

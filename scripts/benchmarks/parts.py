@@ -27,6 +27,11 @@ PARTS = {  # By kernel name. The first that matches counts.
 }
 
 
+def profiles() -> bool:
+    """A TPU is timed only by the wall clock."""
+    return jax.default_backend() == "gpu"
+
+
 class Profile:
     def start(self) -> None:
         self._folder, options = tempfile.TemporaryDirectory(), jax.profiler.ProfileOptions()

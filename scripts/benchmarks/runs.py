@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from dsa_jax import LLM, SamplingParams
@@ -33,6 +34,11 @@ def start(name: str, overrides: dict[str, Any] | None = None, tokenizer: bool = 
         if tokenizer:
             _ = llm._engine.chat  # While the folder is there.
         return llm
+
+
+def peak_bytes() -> int:
+    """Of the process so far."""
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
 def random_prompt(length: int, seed: int = 0) -> list[int]:

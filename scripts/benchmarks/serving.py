@@ -77,12 +77,9 @@ def questions(llm: LLM) -> dict[str, float]:
 
 
 def steps(llm: LLM) -> dict[str, float]:
-    """Milliseconds a step at 32K. The requests share a cached document, which spares a long prefill."""
-    document, found = runs.random_prompt(SHORT), {}
-    prompts = [document + runs.random_prompt(100, seed) for seed in range(REQUESTS)]
-    for name, some in ("b1_ms", prompts[:1]), ("b64_ms", prompts):
-        times = runs.token_times(llm, some, 80)
-        found[name] = runs.step_ms(times, 48, skip=16)
+    """Milliseconds a step at 32K, timed as the `model` suite does."""
+    runs.token_times(llm, [runs.random_prompt(CHUNK)], 24)
+    found = {f"b{requests}_ms": model.timed(llm, requests, SHORT, profile=False)["ms"] for requests in (1, REQUESTS)}
     return found | {"accepted_drafts": llm._engine.driver.ranks.accepted}
 
 
@@ -96,10 +93,10 @@ CASES: dict[str, tuple[Callable[[LLM], dict[str, float]], dict[str, Any]]] = {
     "http": (http, {"tokenizer": True}),
     "repeatability": (repeatability, {"tokenizer": True}),
     "sampling": (sampling, {"tokenizer": True}),
+    "drafts/0": (steps, {"tokenizer": True}),
+    "drafts/3": (steps, {"speculative_num_steps": 3}),
     "prefix-cache": (questions, CACHING),
     "indexer-path/auto": (prefill, CACHING),
-    "drafts/0": (steps, CACHING),
-    "drafts/3": (steps, CACHING | {"speculative_num_steps": 3}),
     "indexer-path/paged": (prefill, CACHING | {"indexer_path": "paged"}),
 }
 

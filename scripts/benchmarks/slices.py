@@ -1,9 +1,8 @@
 """The first layers of real models, with dummy weights in the published formats: one request's prefill and decode."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import jax
 
 from benchmarks import parts, runs
 from dsa_jax import LLM
@@ -44,20 +43,21 @@ def measure(llm: LLM, case: Slice) -> dict[str, float]:
     """The indexer's time is that of its logits and top-k, in a second prefill under the profiler."""
     prompts, profile = [runs.random_prompt(case.prompt)], parts.Profile()
     times = runs.token_times(llm, prompts, STEPS + 17)
-    profile.start()
-    runs.token_times(llm, prompts, 1)
-    by_part = profile.stop()
+    indexer_ms = math.nan
+    if parts.profiles():
+        profile.start()
+        runs.token_times(llm, prompts, 1)
+        indexer_ms = sum(ms for part, ms in profile.stop().items() if part in ("indexer logits", "top-k"))
     return {
         "prefill_s": times[0, 0],
         "tokens_per_s": case.prompt / times[0, 0],
-        "indexer_s": (by_part.get("indexer logits", 0) + by_part.get("top-k", 0)) / 1e3,
+        "indexer_s": indexer_ms / 1e3,
         "ms": runs.step_ms(times, STEPS),
-        "peak_bytes": jax.devices()[0].memory_stats()["peak_bytes_in_use"],
+        "peak_bytes": runs.peak_bytes(),
     }
 
 
 def run(specs: dict[str, Slice], backend: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The peak is that of the process so far."""
     for name, case in specs.items():
         yield name, measure(start(case, kernel_backend=backend), case)
 

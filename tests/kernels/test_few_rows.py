@@ -38,6 +38,13 @@ def test_groups(backend, rows, outputs):
     assert_close(project([Product(x, weight, jnp.bfloat16, 4)], backend)[0], expected.reshape(rows, -1))
 
 
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(65, 64, 128), (300, 192, 1408), (512, 1024, 256)])
+def test_narrow_float32_products(backend, rows, outputs, inputs):
+    rng = np.random.default_rng(rows)
+    x, weight = normal(rng, rows, inputs), normal(rng, outputs, inputs)
+    assert_close(project([Product(x, weight, jnp.float32)], backend)[0], f64(x) @ f64(weight).T, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("tokens", "experts", "stored"), [(1, 8, "fp4"), (3, 8, "fp8"), (2, 8, "bf16"), (14, 4, "fp4"), (60, 4, "fp4")]
 )

@@ -5,7 +5,7 @@ from backends import f64
 from fused import assert_close, normal, rms_norm, sigmoid
 
 from pallas_kernels.formats import Rounded
-from pallas_kernels.hyper_connections import Mixer, enter
+from pallas_kernels.hyper_connections import Entry, Mixer, enter, leave
 from pallas_kernels.rows import Norm
 
 
@@ -30,3 +30,12 @@ def test_enter(backend, tokens, hidden, rounds):
     np.testing.assert_allclose(found.carry, carry, rtol=1e-4)
     if backend == "gpu":
         np.testing.assert_array_equal(found.rounded.expand(jnp.float32), Rounded.of(found.x, True).expand(jnp.float32))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(128, 1024), (131, 3072)])
+def test_leave(backend, tokens, hidden):
+    rng = np.random.default_rng(tokens)
+    streams, result = normal(rng, tokens, 4, hidden), normal(rng, tokens, hidden)
+    post, carry = normal(rng, tokens, 4, dtype=np.float32), normal(rng, tokens, 4, 4, dtype=np.float32)
+    expected = np.einsum("tij,tih->tjh", f64(carry), f64(streams)) + f64(post)[..., None] * f64(result)[:, None]
+    assert_close(leave(streams, result, Entry(None, None, post, carry), backend=backend), expected)

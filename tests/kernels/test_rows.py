@@ -32,6 +32,15 @@ def test_norm_then_rotate(backend, shape, first):
     assert_close(found, exact(rms_norm(f64(x), 1 if first else f64(weight), 0.5)))
 
 
+@pytest.mark.parametrize(("shape", "first"), [((3, 5, 512), False), ((70, 3, 128), True)])
+def test_rotating_alone_leaves_its_input_as_it_was(backend, shape, first):
+    rng = np.random.default_rng(0)
+    x, (rotate, exact) = normal(rng, *shape), rotation(rng, shape[0], first)
+    before = f64(x)
+    assert_close(Rows(x, backend).then(rotate).array(), exact(before))
+    np.testing.assert_array_equal(f64(x + 0), before)
+
+
 @pytest.mark.parametrize("dim", [32, 64])
 def test_rows_narrower_than_a_block_are_rounded_without_the_kernel(dim):
     rows = Rows(normal(np.random.default_rng(0), 2, dim), "gpu").then(Norm(None, 1e-6))
