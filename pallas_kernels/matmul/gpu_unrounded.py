@@ -31,7 +31,7 @@ def suits(product: Product) -> bool:
     if product.groups > 1:
         return bits == 8 and 32 <= rows <= MOST_ROWS
     narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % SLAB == 0 and inputs % BLOCK == 0
-    return bits == 16 and narrow and gpu_project.MOST_ROWS < rows <= MOST_ROWS and product.weight.dtype == jnp.bfloat16
+    return bits == 16 and narrow and gpu_project.MOST_ROWS < rows <= MOST_ROWS
 
 
 @jax.jit
@@ -60,7 +60,7 @@ def multiply(product: Product) -> Array:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
                 stage = lax.rem(step, stages)
-                scale = weight.scales[lax.div(column, BLOCK), step] if fp8 else None
+                scale = weight.scales[lax.div(column, BLOCK), step] if fp8 else 1.0
                 plgpu.barrier_wait(ready.at[stage])
                 left, right = weight_smem.at[stage, pl.ds(slab * SLAB, SLAB)], x_smem.at[stage]
                 if fp8:  # The second half is expanded while the first is multiplied.

@@ -113,15 +113,11 @@ def run(specs: dict[str, tuple[int, int]], backend: str) -> Iterator[tuple[str, 
 
 
 def describe(name: str, result: dict[str, Any]) -> str:
-    head = f"{name}: " + (
-        f"{result['ms']:.2f} ms a step" if "ms" in result else f"{result['tokens_per_s']:,.0f} tokens/s"
-    )
+    speed = f"{result['ms']:.2f} ms a step" if "ms" in result else f"{result['tokens_per_s']:,.0f} tokens/s"
     if "parts" not in result:
-        return head
-    head += (
-        f", {result['distinct_experts']:.1f} experts a layer" if "ms" in result else "; parts are for the mean chunk"
-    )
-    lines = [f"{head}; the card is idle {result['idle']:.1%} of the time"]
+        return f"{name}: {speed}"
+    note = f"{result['distinct_experts']:.1f} experts a layer" if "ms" in result else "parts are for the mean chunk"
+    lines = [f"{name}: {speed}; {note}; the card is idle {result['idle']:.1%} of the time"]
     for part, times in result["parts"].items():
         lines.append(f"  {part:38}{times['ms']:9.2f}" + (f"{times['floor_ms']:9.2f}" if times["floor_ms"] else ""))
     return "\n".join(lines)
