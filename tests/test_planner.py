@@ -113,6 +113,21 @@ def test_a_context_that_the_pool_cannot_hold_does_not_fit(config_of, untraced, m
     assert result.smallest_topology == "h200:2" and "--tp-size 2" in result.smallest_flags
 
 
+@pytest.mark.slow
+def test_the_search_for_a_layout_counts_as_the_engine_does(config_of, untraced):
+    """Here the context fits only because each device holds a part of the activations."""
+    folder = config_of("DeepSeek-V3.2")
+    assert plan(
+        folder, "h100:16", context_length=2**17, tp_size=16, dp_size=2, ep_size=16, enable_dp_attention=True
+    ).fits
+    assert plan(folder, "h100:8", context_length=2**17).smallest_topology == "h100:16"
+
+
+def test_a_misfit_with_a_context_under_a_page_is_reported(config_of, untraced):
+    result = plan(config_of("DeepSeek-V3.2"), "h100:1", context_length=128, hf_overrides={"num_hidden_layers": 12})
+    assert not result.fits and "the weights need" in result.reason
+
+
 def test_a_copied_pool_is_noticed():
     text = """
     %pool = u8[1,64,128]{2,1,0} parameter(0)

@@ -41,9 +41,9 @@ def weight_bytes(model: Model, parallel: Parallel = ONE_DEVICE) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize // math.prod(map(parallel.size, axes)) for x, axes in arrays)
 
 
-def activation_bytes(model: Model) -> int:
+def activation_bytes(model: Model, parallel: Parallel) -> int:
     """An upper estimate of what a device needs for a token in the widest layer. Layers reuse the same memory."""
-    config, parts = model.config, model.parallel.size
+    config, parts = model.config, parallel.size
     assert isinstance(config, MlaConfig | V4Config)
     if isinstance(config, V4Config):
         head_dim, streams, dense_width = config.head_dim, config.streams, 0
@@ -58,14 +58,15 @@ def activation_bytes(model: Model) -> int:
     return (max(attention, mlp) + streams * config.hidden_size) * (2 * jnp.dtype(model.precision.dtype).itemsize + 8)
 
 
-def scratch_bytes(model: Model, tokens: int, slots: int, depth: int = 0) -> int:
+def scratch_bytes(model: Model, parallel: Parallel, tokens: int, slots: int, depth: int) -> int:
     """What a step needs on top of weights and caches."""
     logits = 4 * model.config.vocab_size * (6 * slots * (1 + depth) + LOGITS_TILE)
     joined_ring = (slots + 1) * max((cache.slot_bytes([c]) for c in model.caches()), default=0)
     tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
     quantised = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.quantised)
     expanded = 4 * max((math.prod(m.shape[-2:]) for m in quantised), default=0)  # Some are expanded at use.
-    return tokens * activation_bytes(model) + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
+    activations = tokens * activation_bytes(model, parallel)
+    return activations + logits + 2 * joined_ring + tiles + expanded + 8 * SELECTION_BYTES
 
 
 def plan_for(
@@ -87,7 +88,7 @@ def plan_for(
 
 def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: bool = False) -> Limits:
     """`free` is each device's free memory before the weights are loaded. It holds the whole of its rank's caches."""
-    config, declared = model.config, model.caches()
+    config, declared, parallel = model.config, model.caches(), options.parallel
     if options.context_length and options.context_length > config.max_positions:
         advice = f"at most the model's {config.max_positions}, or raise max_position_embeddings in hf_overrides"
         refuse("context_length", options.context_length, advice)
@@ -104,7 +105,7 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: 
     depth = options.speculative_num_steps
     step = max(chunk, slots * (1 + depth))
 
-    weights, page = weight_bytes(model, options.parallel), max(cache.page_bytes(declared), 1)
+    weights, page = weight_bytes(model, parallel), max(cache.page_bytes(declared), 1)
     if weights > free:
         raise ValueError(
             f"the weights need {_size(weights)} and the device has {_size(free)} free; use more devices "
@@ -115,8 +116,8 @@ def plan(model: Model, options: Options, *, on_cpu: bool, free: int, transfers: 
     page += -(-snapshot // PAGES_PER_SNAPSHOT)  # From here on, with its share of one.
     per_request = (slots + 1) * (cache.slot_bytes(declared) + 4 * config.vocab_size) + (spare_snapshots + 1) * snapshot
     # A CPU's memory is not reserved ahead, and tiles only reach their caps on large models.
-    scratch = step * activation_bytes(model) if on_cpu else scratch_bytes(model, step, slots, depth)
-    scratch += models.exchange_bytes(config, model.precision, options.parallel, step)
+    scratch = step * activation_bytes(model, parallel) if on_cpu else scratch_bytes(model, parallel, step, slots, depth)
+    scratch += models.exchange_bytes(config, model.precision, parallel, step)
     parcel = parcels.most_pages(declared, _pages(chunk)) if transfers else 0
     scratch += parcels.device_bytes(declared, parcel) if transfers else 0
     room = (free - weights - per_request - scratch) // page - 1

@@ -122,7 +122,7 @@ class Generation:
 
 
 class Probing:
-    """Emits a probe's rows, then None. Probed can come again after a pre-emption."""
+    """Emits a probe's rows, then None. Rows can come again after a pre-emption."""
 
     def __init__(self, request: Request, emit: Callable[[Probed | Exception | None], None]) -> None:
         self.length, self.emit = request.prompt_length, emit

@@ -136,10 +136,9 @@ class _Planner:
         model = self.whole if options.parallel == self.whole.parallel else self.build(options)
         limits = self.limits(model, options, topology)
         reason = limits if isinstance(limits, str) else None
-        if isinstance(
-            limits, str
-        ):  # Count what it would need with the pool or context that was asked for, or one page.
-            tokens = options.max_total_tokens or options.context_length or PAGE_SIZE
+        if isinstance(limits, str):
+            # Count what it would need with the pool or context that was asked for, or one page.
+            tokens = max(options.max_total_tokens or options.context_length or 0, PAGE_SIZE)
             least = replace(options, mem_fraction_static=None, max_total_tokens=tokens)
             limits = memory.plan(model, least, on_cpu=False, free=ENDLESS)
         mesh = make_mesh(options.parallel, jax.devices()[:1] * options.parallel.devices)  # Enough for tracing.

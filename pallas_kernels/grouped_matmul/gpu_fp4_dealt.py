@@ -140,7 +140,7 @@ class _Block:
                 for half, words in zip((0, 16), sums.even_first([*low, *high]), strict=True):
                     simt.store_shared(at ^ half, *words)
 
-        simt.ptx("cp.async.wait_all; fence.proxy.async.shared::cta;")
+        simt.finish_copies()
         _arrive(self.full + 8 * stage)
 
     def _multiply(self, index: Array, rows: int) -> None:
