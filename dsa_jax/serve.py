@@ -1,5 +1,6 @@
 """python -m dsa_jax.serve"""
 
+import gc
 import logging
 import signal
 import socket
@@ -60,6 +61,9 @@ def serve(argv: Sequence[str] | None) -> None:
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
             if options.nnodes > 1:  # After draining, uvicorn raises the signal again. The others must be told first.
                 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            # JAX's caches keep much of what was traced, and each full collection of it would pause every stream.
+            gc.collect()
+            gc.freeze()
             listener.listen()
             host = f"[{flags.host}]" if ":" in flags.host else flags.host
             logger.info("Ready: serving %s at http://%s:%d", name, host, listener.getsockname()[1])

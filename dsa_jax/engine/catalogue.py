@@ -170,7 +170,7 @@ class Catalogue:
             return steady.trace(program, arguments) if self.is_steady(key) else program.trace(*arguments)
 
         def result_of(key: Key, index: int) -> ShapeDtypeStruct:
-            result = self.trace(key).out_info[index]
+            result = self.compiler.results(key, self._trace)[index]
             return self._abstract(result.shape[1:], result.dtype)
 
         def hidden_of(layout: TrunkInput) -> ShapeDtypeStruct:

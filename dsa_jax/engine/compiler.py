@@ -51,7 +51,9 @@ class Compiler:
         self._xla_options = xla_options
         self.archive: Archive | None = None
         self.archived: Sequence[Hashable] = ()  # The programs that are slow to trace.
+        # Only until it is compiled. A model's trace is half a million objects, which slow every garbage collection.
         self._traced: dict[Hashable, Traced] = {}
+        self._results: dict[Hashable, Any] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self.choices: set[dispatch.Choice] = set()
         self._interpreter = dispatch.same_interpreter()  # The driver traces on a thread of its own.
@@ -61,11 +63,18 @@ class Compiler:
         if key not in self._traced:
             with self._interpreter(), dispatch.record() as choices:
                 self._traced[key] = tracer(key)
+            self._results[key] = self._traced[key].out_info
             for choice in choices:
                 if choice not in self.choices:
                     self.choices.add(choice)
                     logger.info("%s uses the %s back end: %s", *choice)
         return self._traced[key]
+
+    def results(self, key: Hashable, tracer: Callable[..., Traced]) -> Any:
+        """Their shapes and types."""
+        if key not in self._results:
+            self.trace(key, tracer)
+        return self._results[key]
 
     def get(self, key: Hashable, tracer: Callable[..., Traced]) -> Compiled:
         if key not in self._compiled:
@@ -91,8 +100,10 @@ class Compiler:
         """Returns the rest of the work, which gives the program, or None if the archive's is damaged."""
         archive = self.archive if key in self.archived else None
         if archive and archive.has(key) and not afresh:
+            self._traced.pop(key, None)
             return partial(archive.load, key)
         lowered = self.trace(key, tracer).lower()
+        del self._traced[key]
 
         def finish() -> Compiled:
             if not archive:

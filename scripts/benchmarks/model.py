@@ -1,7 +1,6 @@
 """One rank's share of V4-Flash on four cards: all 43 layers, 64 experts, and dummy weights in the real formats."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -46,16 +45,15 @@ def timed(llm: LLM, requests: int, length: int, profile: bool) -> dict[str, Any]
     # The first request decodes all the while that the others prefill.
     count = (requests - 1) * (length // CHUNK) + requests // 8 + SKIP + STEPS + 48
     prompts = [runs.random_prompt(length, seed) for seed in range(requests)]
-    with ThreadPoolExecutor(1) as thread, mock.patch.object(device, "announce", launches.append):
-        watched = thread.submit(_with_choices, device.catalogue, full) if requests > 1 and profile else None
+    with mock.patch.object(device, "announce", launches.append):
         times = runs.token_times(llm, prompts, count, on_token)
     found |= {
         "seconds": times[:, 0].max(),
         "ms": runs.step_ms(times, STEPS, SKIP),
         "experts": llm._engine.config.moe.active,
     }
-    if watched:
-        found["experts"] = _distinct_experts(device, watched.result(), found["launch"])
+    if requests > 1 and profile:  # Only now, since compiling would disturb the timed steps.
+        found["experts"] = _distinct_experts(device, _with_choices(device.catalogue, full), found["launch"])
     return found
 
 

@@ -91,7 +91,7 @@ def test_an_archived_trunk_is_not_traced_again_unless_it_differs_or_is_damaged(t
         catalogue.use_archive()
         catalogue.compiler.archive.folder = tmp_path
         (out,) = llm.generate([[1, 2]], SamplingParams(max_tokens=1, temperature=0, logprobs=True))
-        return out, catalogue.prefills[0] in catalogue.compiler._traced
+        return out, catalogue.prefills[0] in catalogue.compiler._results
 
     first, traced = archived()
     assert traced and archived() == (first, False)

@@ -272,6 +272,7 @@ def test_a_lazy_start_logs_its_back_ends_and_a_dropped_llm_leaves_nothing(caplog
     assert not llm._engine.driver.runner.catalogue.compiler._compiled
     assert len(llm.generate([1], GREEDY)[0].token_ids) == 24
     assert len(llm._engine.driver.runner.catalogue.compiler._compiled) == 2  # One decode bucket and its sampler.
+    assert not llm._engine.driver.runner.catalogue.compiler._traced
     del llm
     assert drivers() == threads
     assert sum(array.nbytes for array in jax.live_arrays() if id(array) not in arrays) < 10_000
