@@ -130,6 +130,13 @@ def test_a_misfit_with_a_context_under_a_page_is_reported(config_of, untraced):
     assert not result.fits and "the weights need" in result.reason
 
 
+def test_flags_for_hosts_do_not_stop_a_layout_from_being_chosen(capsys, untraced):
+    hosts = "--nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:5999"
+    main(["--model", str(FIXTURES / "v32"), "--json", "--topology", "h200:2", *hosts.split()])
+    result = json.loads(capsys.readouterr().out)
+    assert result["fits"] and result["devices"] == 2
+
+
 def test_a_copied_pool_is_noticed():
     text = """
     %pool = u8[1,64,128]{2,1,0} parameter(0)

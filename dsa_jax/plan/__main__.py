@@ -11,7 +11,7 @@ import jax
 from dsa_jax.engine.options import Options
 from dsa_jax.plan.chips import CHIPS, FRACTIONS, Topology, memory_fraction
 from dsa_jax.plan.planner import Plan, plan
-from dsa_jax.server.flags import one_line_errors, parse_flags
+from dsa_jax.server.flags import one_line_errors, read_flags
 
 
 def describe(result: Plan) -> Iterator[str]:
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--compile-layers", type=int, metavar="N", help="for a TPU: the first N, or 0 (default: all)")
     own, rest = parser.parse_known_args(argv)
-    flags, _ = parse_flags(rest, serving=False)
+    flags = read_flags(rest)
     if flags.model is None:
         parser.error("--model is required: a folder with config.json, or a hub id")
     given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}

@@ -31,6 +31,7 @@ from pallas_kernels import dispatch
 logger = logging.getLogger(__name__)
 
 ENDLESS = 2**60
+HOST_OPTIONS = "nnodes", "node_rank", "dist_init_addr"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,8 @@ def plan(
     parcels of a prefill or decode server.
     """
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Before JAX can load libtpu, which would ask a cloud service where it is.
+    if not (laid_out := options.keys() & set(MESH_OPTIONS)):  # Hosts can only be checked against a mesh.
+        options = {name: value for name, value in options.items() if name not in HOST_OPTIONS}
     target, asked = Topology.parse(topology), Options(**options)
     if compile_layers is not None:
         check_integer("compile_layers", compile_layers, 0)
@@ -84,7 +87,7 @@ def plan(
         refuse("tp_size", asked.tp_size, advice)
     with dispatch.assume(target.kind):
         planner = _Planner(model, asked, transfers)
-        tried = [asked] if options.keys() & set(MESH_OPTIONS) else planner.layouts(target)
+        tried = [asked] if laid_out else planner.layouts(target)
         found = planner.first_fit(tried, target)
         result = planner.report(found or tried[0], target, compile_layers)
         if result.fits:

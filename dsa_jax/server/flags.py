@@ -21,8 +21,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
-def parse_flags(argv: Sequence[str] | None, serving: bool = True) -> tuple[argparse.Namespace, Options]:
-    """The planner is not `serving`, and so needs no addresses."""
+def read_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Without the checks of addresses and of the mesh, which the planner does not need."""
     parser = _parser()
     flags = parser.parse_args(argv)
     if flags.model and flags.positional_model:
@@ -35,8 +35,11 @@ def parse_flags(argv: Sequence[str] | None, serving: bool = True) -> tuple[argpa
     if flags.warmup is None and flags.model:  # On a CPU it would hold up the demo's first answer.
         flags.warmup = True
     foreign.translate(flags)
-    if serving:
-        _check_role(flags)
+    return flags
+
+
+def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Options]:
+    _check_role(flags := read_flags(argv))
     given = {option.name: getattr(flags, option.name) for option in fields(Options)}
     return flags, Options(**{name: value for name, value in given.items() if value is not None})
 

@@ -1,6 +1,5 @@
 """The first layers of real models, with dummy weights in the published formats: one request's prefill and decode."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,19 +38,19 @@ def start(case: Slice, **options: Any) -> LLM:
     return llm
 
 
-def measure(llm: LLM, case: Slice) -> dict[str, float]:
+def measure(llm: LLM, case: Slice) -> dict[str, Any]:
     """The indexer's time is that of its logits and top-k, in a second prefill under the profiler."""
     prompts, profile = [runs.random_prompt(case.prompt)], parts.Profile()
     times = runs.token_times(llm, prompts, STEPS + 17)
-    indexer_ms = math.nan
+    indexer_s = None
     if parts.profiles():
         profile.start()
         runs.token_times(llm, prompts, 1)
-        indexer_ms = sum(ms for part, ms in profile.stop().items() if part in ("indexer logits", "top-k"))
+        indexer_s = sum(ms for part, ms in profile.stop().items() if part in ("indexer logits", "top-k")) / 1e3
     return {
         "prefill_s": times[0, 0],
         "tokens_per_s": case.prompt / times[0, 0],
-        "indexer_s": indexer_ms / 1e3,
+        "indexer_s": indexer_s,
         "ms": runs.step_ms(times, STEPS),
         "peak_bytes": runs.peak_bytes(),
     }
@@ -64,4 +63,5 @@ def run(specs: dict[str, Slice], backend: str) -> Iterator[tuple[str, dict[str, 
 
 def describe(name: str, result: dict[str, Any]) -> str:
     seconds, rate, indexer, ms, peak = result.values()
-    return f"{name:26}{seconds:10.3f}{rate:10.0f}{indexer:10.3f}{ms:10.2f}{peak / 2**30:10.1f}"
+    indexer = "" if indexer is None else f"{indexer:.3f}"
+    return f"{name:26}{seconds:10.3f}{rate:10.0f}{indexer:>10}{ms:10.2f}{peak / 2**30:10.1f}"
