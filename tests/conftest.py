@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -17,6 +18,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dsa-jax-tests-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+# Tracing makes many small objects, and collecting them takes 5% of a run. On a card, garbage would hold its memory.
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

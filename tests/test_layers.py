@@ -151,7 +151,7 @@ class HeldSelection(PagedState):
         return self.held
 
 
-@pytest.mark.parametrize(("family", "layer"), [("v32", 1), ("v4", 1), slow("v4", 2)])
+@pytest.mark.parametrize(("family", "layer"), [slow("v32", 1), ("v4", 1), slow("v4", 2)])
 def test_attention_in_low_precision_with_the_selection_held(family, layer):
     @jax.jit
     def attend(attention, x, caches):

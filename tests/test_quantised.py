@@ -65,7 +65,7 @@ def assert_follows(actual, wanted, *others):
         assert error(actual, other) > 4 * BF16_STEP
 
 
-@pytest.mark.parametrize("family", [slow(name) if name == "glm-fp8" else name for name in QUANTISED])
+@pytest.mark.parametrize("family", [name if name == "v4-fp4" else slow(name) for name in QUANTISED])
 def test_float32_matches_transformers_converted_or_not(tmp_path, family):
     wanted = expected(family)
     for folder in FIXTURES / family, convert(FIXTURES / family, tmp_path):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from marks import slow
 
 from checkpoints_convert.quantisation import declared
 from dsa_jax import cache, checkpoint, models
@@ -23,7 +24,7 @@ from pallas_kernels import dispatch
         ("DeepSeek-V3.2", 8, 8192),
         ("GLM-5", 64, 8192),
         ("GLM-5.2-FP8", 8, 64),
-        ("DeepSeek-V4-Flash", 8, 64),
+        slow("DeepSeek-V4-Flash", 8, 64),
         ("DeepSeek-V4-Pro", 128, 8192),
     ],
 )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from loopback import serving
+from marks import slow
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsa_jax import LLM, SamplingParams
@@ -203,7 +204,8 @@ def test_gauges_follow_the_scheduler(server, llm, monkeypatch):
     assert len(list(stream)) == 5
 
 
-def test_a_soak(server, llm, caplog):
+@pytest.mark.parametrize("tenth", [40, slow(200)])
+def test_a_soak(server, llm, caplog, tenth):
     rng, scheduler = random.Random(0), llm._engine.driver.ranks.schedulers[0]
     # The long ones cross into a new page as they decode, when the pool may have none.
     cases = [
@@ -222,7 +224,7 @@ def test_a_soak(server, llm, caplog):
         {"n": {}},
         {"ebnf": ""},
     ]
-    kinds = ["malformed", "abandoned", *["whole", "streamed"] * 4] * 200
+    kinds = ["malformed", "abandoned", *["whole", "streamed"] * 4] * tenth
     rng.shuffle(kinds)
     done, preemptions = Counter(), scheduler.preemptions
 
@@ -262,9 +264,8 @@ def test_a_soak(server, llm, caplog):
     generated = metrics(server)["generation_tokens_total"]
     asyncio.run(soak())
     now = metrics(server)
-    assert done == {"malformed": 200, "abandoned": 200, "whole": 801, "streamed": 800}
+    assert done == {"malformed": tenth, "abandoned": tenth, "whole": 4 * tenth + 1, "streamed": 4 * tenth}
     assert (now["num_used_tokens"], scheduler.slots.free) == (0, 3) and scheduler.preemptions > preemptions
-    assert (
-        now["generation_tokens_total"] - generated < 20_000
-    )  # The abandoned would add several times that if they ran on.
+    # The abandoned would add several times this if they ran on.
+    assert now["generation_tokens_total"] - generated < 100 * tenth
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
