@@ -12,6 +12,8 @@ def index_logits(
     weights: Float[Array, "tokens heads"],
 ) -> Float[Array, "tokens entries"]:
     """How much each token wants each entry. Tokens share the keys, or each has its own."""
-    dots = jnp.matmul(q.astype(jnp.float32), keys.astype(jnp.float32).mT, precision="highest")
+    # Or XLA on a GPU makes this an FP8 matmul, which accumulates with fewer bits whatever precision is asked for.
+    q, keys = jax.lax.optimization_barrier((q.astype(jnp.float32), keys.astype(jnp.float32)))
+    dots = jnp.matmul(q, keys.mT, precision="highest")
     # Weights can be negative, so they cannot move inside the ReLU.
     return (jax.nn.relu(dots) * weights[..., None]).sum(1) * key_scales

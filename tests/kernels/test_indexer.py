@@ -51,6 +51,16 @@ def test_logits_of_long_chunks(how, tokens, heads, entries):
     check_logits(how, at_most(how, tokens, 37), heads, entries)
 
 
+@pytest.mark.parametrize("own_keys", [False, True])
+def test_the_compiled_reference_keeps_float32_even_on_a_gpu(own_keys):
+    """The benchmark checks the kernels against it, so it must not round as they do."""
+    q, keys, scales, weights = inputs(np.random.default_rng(0), 24, 64, 1024)
+    given = np.broadcast_to(keys, (len(q), *keys.shape)) if own_keys else keys
+    found = jax.jit(indexer.reference.index_logits)(q, given, scales, weights)
+    expected = np.stack([logits_of(q[t], keys, scales, weights[t]) for t in range(len(q))])
+    assert relative_error(found, expected) < 1e-6
+
+
 def paged_case(rng, counts, heads, page, width, decode):
     """Requests of `counts` tokens and two of padding, on shuffled pages. Unused rows hold NaN."""
     requests = np.repeat(np.arange(len(counts)), counts)
