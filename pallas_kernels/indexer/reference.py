@@ -12,7 +12,7 @@ def index_logits(
     weights: Float[Array, "tokens heads"],
 ) -> Float[Array, "tokens entries"]:
     """How much each token wants each entry. Tokens share the keys, or each has its own."""
-    # Or XLA on a GPU may make this an FP8 matmul, which accumulates with fewer bits.
+    # Or XLA on a GPU makes this an FP8 matmul, which accumulates with fewer bits.
     q, keys = jax.lax.optimization_barrier((q.astype(jnp.float32), keys.astype(jnp.float32)))
     dots = jnp.matmul(q, keys.mT, precision="highest")
     # Weights can be negative, so they cannot move inside the ReLU.

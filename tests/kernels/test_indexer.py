@@ -52,11 +52,12 @@ def test_logits_of_long_chunks(how, tokens, heads, entries):
 
 
 @pytest.mark.parametrize("own_keys", [False, True])
-def test_the_compiled_reference_keeps_float32_even_on_a_gpu(own_keys):
-    """The benchmark checks the kernels against it, so it must not round as they do."""
-    q, keys, scales, weights = inputs(np.random.default_rng(0), 24, 64, 1024)
+@pytest.mark.parametrize("logits", [indexer.reference.index_logits, indexer.xla._score], ids=["reference", "xla"])
+def test_tuned_logits_keep_float32_even_on_a_gpu(logits, own_keys):
+    """At this size XLA's tuning, which scripts/test turns off, prefers an FP8 matmul wherever it may."""
+    q, keys, scales, weights = inputs(np.random.default_rng(0), *((24, 64, 1024) if own_keys else (256, 64, 4096)))
     given = np.broadcast_to(keys, (len(q), *keys.shape)) if own_keys else keys
-    found = jax.jit(indexer.reference.index_logits)(q, given, scales, weights)
+    found = jax.jit(logits, compiler_options={"xla_gpu_autotune_level": 4})(q, given, scales, weights)
     expected = np.stack([logits_of(q[t], keys, scales, weights[t]) for t in range(len(q))])
     assert relative_error(found, expected) < 1e-6
 
