@@ -28,8 +28,10 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.identity import digest, identify
 from dsa_jax.engine.options import Options
 from dsa_jax.engine.wire import Line
+from dsa_jax.presets import PRESETS
 from dsa_jax.server.settings import Role
 from dsa_jax.sharding import make_mesh
+from pallas_kernels.dispatch import device_obstacle
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -56,8 +58,9 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, stack, log, *flags, devices=1):
-        env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    def __init__(self, stack, log, *flags, devices=1, platforms="cpu"):
+        env = os.environ | {"JAX_PLATFORMS": platforms, "JAX_NUM_CPU_DEVICES": str(devices)}
+        env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         command = [sys.executable, "-m", "dsa_jax.serve", *COMMON.split(), *map(str, flags)]
         with log.open("w") as errors:
             self.process = stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=env, stderr=errors))
@@ -288,6 +291,23 @@ def test_bursts_give_the_same_tokens_through_shared_prefixes_and_preemptions(sta
     for sampling in {}, {"temperature": 1, "seed": 3, "frequency_penalty": 0.5}:
         agree(prefill, decode, prompts, max_tokens=300, logprobs=0, **sampling)  # A burst reports no other tokens.
     assert bursts.called and decode["local_prefills_total"] == 0 < decode["num_preemptions"]
+    prefill.settles(), decode.settles()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(device_obstacle()), reason="needs Hopper")
+@pytest.mark.parametrize("preset", ["DeepSeek-V3.2", "DeepSeek-V4-Flash"])
+def test_two_processes_on_a_gpu_move_the_kernels_caches(start, tmp_path, preset):
+    sizes = {"num_hidden_layers": 4, "n_routed_experts": 32, "hidden_size": 1024, "vocab_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS[preset] | sizes))
+    options = "--load-format dummy --disaggregation-timeout 300 --chunked-prefill-size 1024 --context-length 8192"
+    start = partial(start, tmp_path, *options.split(), "--max-total-tokens", 16384, platforms="cuda,cpu")
+    prefill = start("--disaggregation-mode", "prefill")
+    decode = start(prefill=[prefill.url])
+    # Long enough for the indexer to choose. Both run the last token alone, so both round alike.
+    agree(prefill, decode, prompt(4097), max_tokens=40, logprobs=0)
+    assert "sparse_attention uses the gpu back end" in decode.log()
+    assert decode["local_prefills_total"] == 0 < decode["transferred_bytes_total"]
     prefill.settles(), decode.settles()
 
 
