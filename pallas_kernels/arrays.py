@@ -22,10 +22,10 @@ def contract(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> A
         return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest").astype(dtype)
 
     def narrow(a: Array, b: Array) -> Array:
-        if a.dtype == b.dtype == jnp.float8_e4m3fn:  # Or a GPU's FP8 matmul accumulates with fewer bits.
-            a = lax.optimization_barrier(a.astype(jnp.bfloat16))
         return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=dtype)
 
+    if a.dtype.itemsize == b.dtype.itemsize == 1:  # Or a GPU's FP8 matmul accumulates with fewer bits.
+        a = lax.optimization_barrier(a.astype(jnp.bfloat16))
     if not {a.dtype.name, b.dtype.name} <= {"bfloat16", "float8_e4m3fn"}:
         return wide(a, b)
     return lax.platform_dependent(a, b, cpu=wide, default=narrow)  # XLA's CPU back end lacks some bfloat16 products.

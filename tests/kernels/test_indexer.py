@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -54,12 +55,21 @@ def test_logits_of_long_chunks(how, tokens, heads, entries):
 @pytest.mark.parametrize("own_keys", [False, True])
 @pytest.mark.parametrize("logits", [indexer.reference.index_logits, indexer.xla._score], ids=["reference", "xla"])
 def test_tuned_logits_keep_float32_even_on_a_gpu(logits, own_keys):
-    """At this size XLA's tuning, which scripts/test turns off, prefers an FP8 matmul wherever it may."""
+    """With the tuning that scripts/test turns off, XLA can choose an FP8 matmul, whose error is 1e-4."""
     q, keys, scales, weights = inputs(np.random.default_rng(0), *((24, 64, 1024) if own_keys else (256, 64, 4096)))
     given = np.broadcast_to(keys, (len(q), *keys.shape)) if own_keys else keys
     found = jax.jit(logits, compiler_options={"xla_gpu_autotune_level": 4})(q, given, scales, weights)
     expected = np.stack([logits_of(q[t], keys, scales, weights[t]) for t in range(len(q))])
     assert relative_error(found, expected) < 1e-6
+
+
+@pytest.mark.parametrize("logits", [indexer.reference.index_logits, indexer.xla._score], ids=["reference", "xla"])
+@pytest.mark.parametrize(("q_type", "key_type"), [(FP8, FP8), (FP8, jnp.float8_e5m2), (jnp.float8_e5m2, FP8)])
+def test_a_barrier_hides_fp8_operands_from_xla(logits, q_type, key_type):
+    """What the test above depends on, checked without a card."""
+    q, keys, scales, weights = inputs(np.random.default_rng(0), 2, 8, 16)
+    text = lower_for_cuda(logits, q.astype(q_type), keys.astype(key_type), scales, weights)
+    assert re.search(r"optimization_barrier.*x(bf16|f32)>", text)
 
 
 def paged_case(rng, counts, heads, page, width, decode):
