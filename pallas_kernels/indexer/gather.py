@@ -11,7 +11,7 @@ from pallas_kernels.paging import Pages
 
 type IndexerPath = Literal["auto", "paged", "contiguous"]
 
-LEAST_TOKENS = 2048  # Of one request in a step, from which the copy pays for itself. See docs/performance.md.
+LEAST_TOKENS = 2048  # Of one request in a step, from which the copy tends to pay. See docs/performance.md.
 MOST_ROWS = 2**20  # In the buffer, at 132 bytes each.
 
 

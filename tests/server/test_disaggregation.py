@@ -306,7 +306,7 @@ def test_two_processes_on_a_gpu_move_the_kernels_caches(start, tmp_path, preset)
     decode = start(prefill=[prefill.url])
     # Long enough for the indexer to choose. Both run the last token alone, so both round alike.
     agree(prefill, decode, prompt(4097), max_tokens=40, logprobs=0)
-    assert "sparse_attention uses the gpu back end" in decode.log()
+    assert all(f"{op} uses the gpu back end" in decode.log() for op in ("indexer", "topk", "sparse_attention"))
     assert decode["local_prefills_total"] == 0 < decode["transferred_bytes_total"]
     prefill.settles(), decode.settles()
 
