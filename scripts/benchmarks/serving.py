@@ -58,11 +58,11 @@ def repeatability(llm: LLM) -> dict[str, float]:
 
 
 def sampling(llm: LLM) -> dict[str, float]:
-    """Milliseconds a step at a short context, greedy and with top-p."""
-    found = {}
+    """Milliseconds a step at a short context, greedy, with top-p, and with log-probabilities."""
+    found, ways = {}, {"greedy": {}, "top_p": {"temperature": 1.0, "top_p": 0.95}, "logprobs": {"logprobs": 1}}
     for requests in 1, REQUESTS:
         prompts = [runs.random_prompt(16, seed) for seed in range(requests)]
-        for name, params in ("greedy", {}), ("top_p", {"temperature": 1.0, "top_p": 0.95}):
+        for name, params in ways.items():
             found[f"b{requests}_{name}_ms"] = runs.step_ms(runs.token_times(llm, prompts, 65, **params), 32, skip=16)
     return found
 
