@@ -76,19 +76,20 @@ SLICE = {"context_length": 33_024, "max_running_requests": 1}
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "sizes", "card", "peak"),
+    ("name", "layers", "sizes", "peak"),
     [
-        ("DeepSeek-V4-Flash", 43, WHOLE, "h100", 57_365_491_712),
-        ("DeepSeek-V3.2", 8, SLICE, "h200", 24_385_111_040),
-        ("GLM-5-FP8", 8, SLICE, "h200", 20_662_361_600),
+        ("DeepSeek-V4-Flash", 43, WHOLE, 57_365_491_712),
+        ("DeepSeek-V3.2", 8, SLICE, 24_112_659_200),
+        ("GLM-5-FP8", 8, SLICE, 20_380_839_424),
+        ("DeepSeek-V4-Flash", 8, SLICE | {"context_length": 2**20}, 12_688_181_248),
     ],
 )
-def test_bytes_are_near_the_measured_peaks(name, layers, sizes, card, peak, config_of, untraced, monkeypatch):
-    """By `scripts/bench.py model` and `slices`."""
+def test_bytes_are_near_the_measured_peaks(name, layers, sizes, peak, config_of, untraced, monkeypatch):
+    """By `scripts/bench.py model` and `slices`, on an H100."""
     if sizes is WHOLE:
         monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.8")
     options = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": layers, "n_routed_experts": 64}}
-    result = plan(config_of(name), f"{card}:1", disable_radix_cache=True, **options, **sizes)
+    result = plan(config_of(name), "h100:1", disable_radix_cache=True, **options, **sizes)
     assert result.bytes_per_device == pytest.approx(peak, rel=0.05)
 
 
