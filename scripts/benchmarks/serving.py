@@ -69,7 +69,7 @@ def sampling(llm: LLM) -> dict[str, float]:
 
 def questions(llm: LLM) -> dict[str, float]:
     """Seconds to the first token of two questions on one document."""
-    for length in 300, CHUNK:
+    for length in 300, 2 * CHUNK:  # The first prompt of several chunks is slow.
         runs.token_times(llm, [runs.random_prompt(length)], 1)
     document = runs.random_prompt(LONG - 100)
     first, second = (runs.token_times(llm, [document + runs.random_prompt(n)], 1).item() for n in (60, 90))
@@ -84,7 +84,7 @@ def steps(llm: LLM) -> dict[str, float]:
 
 
 def prefill(llm: LLM) -> dict[str, float]:
-    runs.token_times(llm, [runs.random_prompt(CHUNK)], 1)
+    runs.token_times(llm, [runs.random_prompt(SHORT, seed=2)], 1)  # The first prompt of several chunks is slow.
     times = {n: runs.token_times(llm, [runs.random_prompt(n, seed=1)], 1).item() for n in (SHORT, LONG)}
     return {f"{length // 1024}k_tokens_per_s": length / seconds for length, seconds in times.items()}
 
