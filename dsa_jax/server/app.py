@@ -150,8 +150,9 @@ def create_app(
     async def flush_cache() -> Response:
         check_alive(driver)
         await asyncio.wrap_future(driver.flush())
-        if prefills:
-            await asyncio.to_thread(prefills.flush)
+        if prefills and (kept := await asyncio.to_thread(prefills.flush)):
+            servers = "; ".join(f"{url} ({reason})" for url, reason in kept.items())
+            raise HTTPException(502, f"this server's prefix cache is empty, but these were not flushed: {servers}")
         return json_response({"status": "ok", "message": "the prefix cache is empty"})
 
     @app.get("/metrics")

@@ -26,6 +26,11 @@ PATIENCE = 10  # Timeouts that a server may send nothing but empty heartbeats.
 HINTS = {401: "; give both the same --api-key", 404: "; start it with --disaggregation-mode prefill"}
 
 
+def _unfit(error: OSError) -> bool:
+    """Only a restart with other flags or weights mends it."""
+    return isinstance(error, Refused) and error.status in (401, 404, 409)
+
+
 class Prefills:
     """The prefill servers."""
 
@@ -38,7 +43,7 @@ class Prefills:
             try:
                 peer.post(CHECK, engine.identity)
             except OSError as error:
-                if isinstance(error, Refused) and error.status in (401, 404, 409):
+                if isinstance(error, Refused) and _unfit(error):
                     hint = HINTS.get(error.status, "")
                     raise ValueError(f"the prefill server {peer.url} cannot be used: {error}{hint}") from None
                 self._failed(peer, error)
@@ -47,13 +52,22 @@ class Prefills:
         for request, listener in requests.items():
             request.remote = partial(_Fetch, self, listener)
 
-    def flush(self) -> None:
+    def flush(self) -> dict[str, str]:
+        """Returns the servers that may have kept their caches, and why."""
+        kept = {}
         for peer in self.peers:
             with self._lock:
                 peer.keys.clear()
-            with suppress(OSError):
-                if not peer.silent:
-                    peer.post("/flush_cache", {})
+                if peer.aside:
+                    kept[peer.url] = peer.fault
+                    continue
+            try:
+                peer.post("/flush_cache", {})
+            except ConnectionRefusedError:  # One that is down has no cache.
+                pass
+            except OSError as error:
+                kept[peer.url] = str(error)
+        return kept
 
     def fill(self, fetch: "_Fetch") -> bool:
         """Tries each server once, beginning with the one that has the least to compute."""
@@ -63,7 +77,7 @@ class Prefills:
         def new_tokens(peer: Peer) -> int:
             return len(fetch.ids) - size * len(list(takewhile(peer.keys.__contains__, keys[1:])))
 
-        while untried := [peer for peer in untried if not peer.silent]:
+        while untried := [peer for peer in untried if not peer.aside]:
             with self._lock:
                 untried.remove(peer := min(untried, key=lambda peer: peer.tokens + new_tokens(peer)))
                 peer.tokens += (tokens := new_tokens(peer))
@@ -87,24 +101,30 @@ class Prefills:
             except OSError as detailed:
                 error = detailed
         with self._lock:
-            if peer.fault != str(error):
-                peer.fault = str(error)
-                logger.warning("The prefill server %s is passed over: %s", peer.url, error)
+            self._report(peer, error)
             if not (isinstance(error, Refused) and error.status in (400, 429)):
                 peer.keys.clear()
-            if isinstance(error, TimeoutError) and not peer.silent:
-                peer.silent = True
+            if (isinstance(error, TimeoutError) or _unfit(error)) and not peer.aside:
+                peer.aside = True
                 threading.Thread(target=self._revive, args=(peer,), name="dsa-jax peer", daemon=True).start()
 
+    def _report(self, peer: Peer, error: OSError) -> None:
+        if peer.fault != str(error):
+            peer.fault = str(error)
+            logger.warning("The prefill server %s is passed over: %s", peer.url, error)
+
     def _revive(self, peer: Peer) -> None:
-        """A server that is down fails a request at once, but a silent one would make each wait."""
-        while peer.silent:
+        """A server that is down costs a request nothing. A silent one would make each wait, and an unfit one refuse."""
+        while True:
             time.sleep(1)
             try:
                 peer.post(CHECK, self.engine.identity)
-                peer.silent = False
             except OSError as error:
-                peer.silent = isinstance(error, TimeoutError)
+                self._report(peer, error)
+                if isinstance(error, TimeoutError) or _unfit(error):
+                    continue
+            peer.aside = False
+            return
 
 
 class _Fetch:

@@ -39,7 +39,7 @@ class Peer:
         self._ports: dict[str, Port] = {}  # Its own, since one silent peer can block a port for all.
         self._line: tuple[str, Line] | None = None
         # What requests are placed by.
-        self.tokens, self.silent, self.fault = 0, False, ""
+        self.tokens, self.aside, self.fault = 0, False, ""
         self.keys: OrderedDict[bytes, None] = OrderedDict()
 
     def remember(self, keys: Sequence[bytes]) -> None:

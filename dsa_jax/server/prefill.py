@@ -10,6 +10,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from fastapi import Request, Response
@@ -52,6 +53,7 @@ class PrefillServer:
         self.routes = {CHECK: self._check, PREFILL: self._prefill, PULLED: self._pulled}
         self.shipments: dict[asyncio.Task, _Shipment] = {}
         self.pulls = 0
+        self._warn_once = lru_cache(64)(logger.warning)  # A refused decode server asks again every second.
 
     @property
     def work(self) -> int:
@@ -63,7 +65,7 @@ class PrefillServer:
         if not isinstance(theirs, dict) or not all(isinstance(part, dict) for part in theirs.values()):
             raise ValueError("the body must be a decode server's description of its model")
         if found := "; ".join(differences(self.engine.identity, theirs)):
-            logger.warning("A decode server is refused: %s", found)
+            self._warn_once("A decode server is refused: %s", found)
             raise HTTPException(409, f"the servers differ: {found}")
         return json_response({"status": "ok"})
 

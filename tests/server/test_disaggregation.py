@@ -230,6 +230,7 @@ class TestOnePair:
             prefill.process.kill()
             same(reply.result(), expected)
         assert decode["local_prefills_total"] == decode["failed_transfers_total"] == 1
+        assert decode.http.post("/flush_cache").status_code == 200
         with decode.http.stream("POST", "/v1/completions", json=body) as stream:
             assert "token_ids" in next(stream.iter_lines())
         decode.settles()
@@ -360,11 +361,33 @@ def test_a_silent_server_stalls_no_stream_and_is_passed_over_until_it_answers(st
         same(reply.result(), expected)
     agree(second, decode, prompt(40))
     assert (decode["failed_transfers_total"], decode["local_prefills_total"]) == (1, 0)
+    flush = decode.http.post("/flush_cache")
+    assert flush.status_code == 502 and first.url in flush.text and second.url not in flush.text
+    assert cached(second.complete(prompt(2000))) == 0
     first.process.send_signal(signal.SIGCONT)
     first.settles()
     before = first["prompt_tokens_total"]
     until(lambda: agree(second, decode, prompt(50)) and first["prompt_tokens_total"] > before)
+    assert decode.http.post("/flush_cache").status_code == 200
     decode.settles()
+
+
+def test_a_server_that_comes_to_differ_is_reported_once_and_gets_no_prompts_until_it_matches(
+    start_here, monkeypatch, caplog
+):
+    prefill = start_here(tiny(1))
+    decode, checks = start_here(tiny(1), prefill=prefill), Mock(return_value=["index_topk is 3"])
+    with monkeypatch.context() as patch:
+        patch.setattr("dsa_jax.server.prefill.differences", checks)
+        patch.setattr("dsa_jax.server.decode.Prefills.digest", property(lambda _: "another"), raising=False)
+        for _ in range(3):
+            decode.complete(prompt(5), max_tokens=1)
+        until(lambda: checks.call_count >= 3)
+        assert (decode["failed_transfers_total"], decode["local_prefills_total"]) == (1, 3)
+        assert sum("index_topk is 3" in message for message in caplog.messages) == 2  # Once on each server.
+        flush = decode.http.post("/flush_cache")
+        assert flush.status_code == 502 and "index_topk is 3" in flush.text
+    until(lambda: decode.complete(prompt(5), max_tokens=1) and prefill["prompt_tokens_total"])
 
 
 @pytest.mark.slow
