@@ -28,6 +28,8 @@ class Run(Meter):
         if tokenizer:
             (folder / "tokenizer.json").symlink_to(_deepseeks_tokenizer())
         overrides = {"n_routed_experts": EXPERTS} | (overrides or {})
+        if "dspark_n_routed_experts" in PRESETS[name]:
+            overrides["dspark_n_routed_experts"] = EXPERTS
         began = time.perf_counter()
         super().__init__(LLM(folder, load_format="dummy", hf_overrides=overrides, **options))
         self.start_seconds = time.perf_counter() - began
