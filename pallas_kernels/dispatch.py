@@ -11,19 +11,10 @@ import jax
 from jax._src.config import pallas_tpu_interpret_mode_context_manager as _forced_interpreter
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels import gpus
+from pallas_kernels.gpus import GPUS, Gpu
+
 type Backend = Literal["auto", "gpu", "tpu", "xla", "reference"]
-
-
-class Gpu(NamedTuple):
-    compute_capability: str
-    multiprocessors: int
-
-
-class GpuTarget(NamedTuple):
-    """A set of kernels, and the GPUs that run it."""
-
-    name: str
-    compute_capabilities: tuple[str, ...]
 
 
 class Choice(NamedTuple):
@@ -32,8 +23,6 @@ class Choice(NamedTuple):
     reason: str
 
 
-GPU_TARGETS = {"sm90": GpuTarget("Hopper", ("9.0",))}
-GPUS = {"h100": Gpu("9.0", 132), "h200": Gpu("9.0", 132)}  # That can be assumed.
 # Each generation's `device_kind`, and the MiB of VMEM in one of its cores.
 TPUS = {"v5e": ("TPU v5 lite", 128), "v5p": ("TPU v5", 64), "v6e": ("TPU v6 lite", 128), "tpu7x": ("TPU7x", 64)}
 NO_TPU_KERNEL = "it has no TPU kernel"
@@ -99,27 +88,30 @@ def _default_device() -> jax.Device:
     return jax.devices(device)[0]
 
 
-def _gpu() -> Gpu | None:
-    """The assumed device, or else the default one, if it is a GPU."""
+def visible_gpu() -> Gpu | None:
+    """The assumed device, or else the default one, if it is a GPU. `DSA_JAX_GPU` makes the latter seem older."""
     if _assumed.value:
         return GPUS.get(_assumed.value)
     device = _default_device()
     if device.platform != "gpu":
         return None
-    return Gpu(str(device.compute_capability), device.core_count)
+    return gpus.describe(device)
+
+
+def gpu() -> Gpu:
+    """The GPU that kernels are traced for. With none in sight, it is an H100."""
+    return visible_gpu() or GPUS["h100"]
 
 
 def gpu_targets() -> list[str]:
     """The sets of GPU kernels that the device runs."""
-    gpu = _gpu()
-    if gpu is None:
-        return []
-    return [name for name, target in GPU_TARGETS.items() if gpu.compute_capability in target.compute_capabilities]
+    found = visible_gpu()
+    return found.targets if found else []
 
 
 def multiprocessors() -> int:
-    """Only speed depends on it. With no GPU in sight, it is an H100's."""
-    return (_gpu() or GPUS["h100"]).multiprocessors
+    """Only speed depends on it."""
+    return gpu().multiprocessors
 
 
 def gpu_unsupported_reason() -> str | None:
@@ -131,8 +123,7 @@ def gpu_unsupported_reason() -> str | None:
     device = _default_device()
     if device.platform == "tpu":
         return tpu_unsupported_reason() or f"the device is {device.device_kind}"
-    names = " or ".join(target.name for target in GPU_TARGETS.values())
-    return f"the Pallas kernels need a {names} GPU, and the device is {device.device_kind}"
+    return f"the Pallas kernels need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
 
 
 def tpu_generation() -> str | None:

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled
 
 import pallas_kernels
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, gpus
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def environment(device: Any) -> tuple:
     """What every program depends on: our source, the libraries and their settings."""
     libraries = [version(name) for name in ("jax", "jaxlib", "flax")], device.client.platform_version
     settings = sorted(jax.config.values.items()), [os.environ.get(x) for x in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    return SOURCE, libraries, settings
+    return SOURCE, libraries, settings, gpus.FORCED
 
 
 def cache_folder() -> Path | None:

@@ -16,7 +16,7 @@ import jax
 from jax import export
 from jax.sharding import Mesh
 
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, gpus
 
 # JAX does not promise these to other versions, and need not here.
 CUSTOM_CALLS = "mosaic_gpu_v2", "AllocateBuffer", "ragged_all_to_all"
@@ -28,7 +28,8 @@ CHILD = "from dsa_jax.worker.lowering import serve; serve()"
 @dataclass(frozen=True)
 class Job:
     make: Callable[[], tuple[Any, tuple]]  # Gives a jitted function and abstract arguments. It must pickle.
-    gpu: dispatch.Gpu | None
+    gpu: gpus.Gpu | None
+    compute_capability: tuple[int, int]  # The real one, even where `gpu` is made to seem older.
     settings: dict[str, Any]
     rejected: dict[str, str]
 
@@ -37,8 +38,9 @@ def lower_elsewhere(make: Callable[[], tuple[Any, tuple]], mesh: Mesh) -> tuple[
     """Returns the program for the devices of `mesh`, and the back ends that its ops chose."""
     settings = {name: value for name, value in jax.config.values.items() if name not in OWN_SETTINGS}
     device = mesh.devices.flat[0]
-    gpu = dispatch.Gpu(str(device.compute_capability), device.core_count) if device.platform == "gpu" else None
-    job = Job(make, gpu, settings | {"jax_export_ignore_forward_compatibility": True}, dispatch.REJECTED)
+    gpu = gpus.describe(device) if device.platform == "gpu" else None
+    capability = gpus.compute_capability(device)
+    job = Job(make, gpu, capability, settings | {"jax_export_ignore_forward_compatibility": True}, dispatch.REJECTED)
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(mesh.size),
@@ -60,9 +62,10 @@ def serve() -> None:
     allowed = [export.DisabledSafetyCheck.custom_call(name) for name in CUSTOM_CALLS]
     dispatch.REJECTED.update(job.rejected)
     if job.gpu:
-        dispatch.GPUS[PARENTS_GPU] = job.gpu
+        gpus.GPUS[PARENTS_GPU] = job.gpu
     with dispatch.assume(PARENTS_GPU) if job.gpu else nullcontext(), dispatch.record() as choices:
         function, arguments = job.make()
         platform = "cuda" if job.gpu else "cpu"
-        exported = export.export(function, platforms=[platform], disabled_checks=allowed)(*arguments)
+        with gpus.lowering_for(job.compute_capability):
+            exported = export.export(function, platforms=[platform], disabled_checks=allowed)(*arguments)
     pickle.dump((replace(exported, _get_vjp=None), choices), sys.stdout.buffer)

@@ -6,27 +6,29 @@ from typing import Any
 
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Backend, Choice
+from pallas_kernels.gpus import PORTABLE_SHARED_BYTES, TARGETS
 
 
 @dataclass(frozen=True)
 class Implementation:
     """One row of an op's table. Each of its functions takes the op's arguments."""
 
-    target: str  # One of `dispatch.GPU_TARGETS`, or else "tpu", "xla" or "reference".
+    target: str  # The instructions that it needs, as one of `gpus.TARGETS`, or else "tpu", "xla" or "reference".
     run: Callable[..., Any]
     unsupported_reason: Callable[..., str | None] = lambda *_: None
     when: Callable[..., bool] = lambda *_: True  # Other arguments are better served elsewhere, which is not recorded.
     interpretable: bool = False  # Then `run` also takes `interpret`.
+    shared_bytes: int = PORTABLE_SHARED_BYTES  # The least that a block must be allowed. Hopper's kernels have Hopper's.
 
     @property
     def backend(self) -> Any:
-        return "gpu" if self.target in dispatch.GPU_TARGETS else self.target
+        return "gpu" if self.target in TARGETS else self.target
 
 
 def _gpu_kernels(table: Sequence[Implementation]) -> list[Implementation]:
-    """With no usable GPU in sight they all count, so that one can be lowered or interpreted anywhere."""
-    targets = dispatch.gpu_targets() or dispatch.GPU_TARGETS
-    return [row for row in table if row.target in targets]
+    """With no GPU in sight they are an H100's, so that one can be lowered or interpreted anywhere."""
+    gpu = dispatch.gpu()
+    return [row for row in table if row.target in gpu.targets and row.shared_bytes <= gpu.shared_bytes]
 
 
 def _first_supported(
@@ -46,7 +48,7 @@ def _first_supported(
 
 
 def _supported(kernel: Implementation) -> str:
-    device = dispatch.tpu_generation() or f"{dispatch.GPU_TARGETS[kernel.target].name} GPU"
+    device = dispatch.tpu_generation() or TARGETS[kernel.target]
     return f"{device} and a supported shape"
 
 

@@ -17,8 +17,8 @@ from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, is_weight_only, merge_parts, product_dtype
 from pallas_kernels.grouped_matmul import sm90_fp4, sm90_fp4_persistent
-from pallas_kernels.matmul import sm90_few
-from pallas_kernels.matmul.sm90_few import ROWS, Shape, Tile
+from pallas_kernels.matmul import sm80_few
+from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
 MOST_ROWS = 2048
 SHARED_BYTES = 218 * 1024  # What the list of rows leaves.
@@ -27,10 +27,10 @@ _EARLIER = 1 << 16  # Counts a row that comes before the block's own.
 
 def is_faster(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], chosen: Array) -> bool:
     """The sorted kernel is ahead once experts have several rows each, and later if it must convert FP4."""
-    if any(is_weight_only(weights) and sm90_few.bits(weights) == 4 for weights in both):
+    if any(is_weight_only(weights) and sm80_few.bits(weights) == 4 for weights in both):
         return False
     experts = both[0].shape[0]
-    rows_each = 32 if sm90_few.bits(both[0]) == 4 else 1
+    rows_each = 32 if sm80_few.bits(both[0]) == 4 else 1
     return len(chosen) <= min(MOST_ROWS, experts * rows_each)
 
 
@@ -45,9 +45,9 @@ def unsupported_reason(x: Array | QuantisedActivations, both: Sequence[Weight | 
 def _unsupported_weights(weights: Weight | Quantised) -> str | None:
     if len(weights.shape) == 4 and weights.shape[2] % BLOCK:
         return f"parts of {weights.shape[2]} outputs are not a multiple of {BLOCK}"
-    if sm90_few.bits(weights) == 4 and weights.shape[-1] > 16384:
+    if sm80_few.bits(weights) == 4 and weights.shape[-1] > 16384:
         return f"rows of {weights.shape[-1]} inputs are longer than 16384"
-    return sm90_few.unsupported_reason(weights)
+    return sm80_few.unsupported_reason(weights)
 
 
 def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array) -> Array:
@@ -57,7 +57,7 @@ def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chose
 
 
 def choose_shape(rows: int, experts: int, weights: Weight | Quantised) -> Shape | sm90_fp4.Shape:
-    if sm90_few.bits(weights) > 4:  # Warps split the inputs only if there are too few experts to fill the GPU.
+    if sm80_few.bits(weights) > 4:  # Warps split the inputs only if there are too few experts to fill the GPU.
         return Shape(2, 1 if rows <= ROWS else 2, 1, 4, teams=2 if rows <= 2 * ROWS else 4)
     _, outputs, inputs = weights.shape
     tile = 8 if rows <= 2 * experts else 16 if rows <= 12 * experts else 32
@@ -117,12 +117,12 @@ def routed_matmul(
 
             matrix = jax.tree.map(lambda part: part.at[expert], weights)
             if isinstance(shape, Shape):
-                Tile(x, matrix, out, scratch, shape, first, place, inputs // sm90_few.step_inputs(matrix)).run()
+                Tile(x, matrix, out, scratch, shape, first, place, inputs // sm80_few.step_inputs(matrix)).run()
             else:
                 sm90_fp4.Tile(x, matrix, out, scratch, shape, first, place, jnp.minimum(count - done, shape.rows)).run()
             simt.sync_block()
 
-    scratch = sm90_few.scratch([shape]) if isinstance(shape, Shape) else sm90_fp4.scratch(shape, inputs)
+    scratch = sm80_few.scratch([shape]) if isinstance(shape, Shape) else sm90_fp4.scratch(shape, inputs)
     return launch(
         routed_matmul_kernel,
         x,

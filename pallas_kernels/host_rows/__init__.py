@@ -8,7 +8,7 @@ from jaxtyping import Array, Int, UInt32
 from pallas_kernels import dispatch
 from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.host_rows import sm90
+from pallas_kernels.host_rows import sm80
 from pallas_kernels.host_rows.table import HostTable
 
 __all__ = ["HostTable", "read_rows", "reads_in_place"]
@@ -21,7 +21,7 @@ def _by_callback(table: HostTable, _: Array, rows: Array) -> Array:
 
 READ = Op(
     "host_rows",
-    Implementation("sm90", sm90.read_rows, sm90.unsupported_reason),
+    Implementation("sm80", sm80.read_rows, sm80.unsupported_reason),
     Implementation("xla", _by_callback),
     Implementation("reference", _by_callback),
 )

@@ -7,15 +7,15 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import QuantisedActivations
-from pallas_kernels.hyper_connections import reference, sm90
+from pallas_kernels.hyper_connections import reference, sm80
 from pallas_kernels.hyper_connections.reference import Mixer, Streams
 from pallas_kernels.rows import Norm
 
 __all__ = ["Mixer", "Streams", "hc_pre", "hc_post"]
 
-HC_PRE = FusedOp("hyper_connections", Implementation("sm90", sm90.hc_pre, sm90.unsupported_reason))
+HC_PRE = FusedOp("hyper_connections", Implementation("sm80", sm80.hc_pre, sm80.unsupported_reason))
 HC_POST = FusedOp(
-    "hyper_connections", Implementation("sm90", sm90.hc_post, sm90.unsupported_reason, when=sm90.hc_post_is_faster)
+    "hyper_connections", Implementation("sm80", sm80.hc_post, sm80.unsupported_reason, when=sm80.hc_post_is_faster)
 )
 
 

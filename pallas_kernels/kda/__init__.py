@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Stored
-from pallas_kernels.kda import history, reference, sm90_chunks, sm90_step, xla
+from pallas_kernels.kda import history, reference, sm80_chunks, sm80_step, xla
 from pallas_kernels.kda.inputs import Projections, Weights
 from pallas_kernels.kda.plan import Plan, Requests, plan_step
 from pallas_kernels.kda.pool import HeadState, Pool
@@ -23,13 +23,13 @@ __all__ = ["HeadState", "Plan", "Pool", "Projections", "Requests", "Weights", "k
 
 STEP = Op(
     "kda_step",
-    Implementation("sm90", sm90_step.step, sm90_step.unsupported_reason),
+    Implementation("sm80", sm80_step.step, sm80_step.unsupported_reason),
     Implementation("xla", xla.step),
     Implementation("reference", xla.step),  # It already takes one token at a time.
 )
 CHUNKS = Op(
     "kda_chunks",
-    Implementation("sm90", sm90_chunks.run_chunks, sm90_step.unsupported_reason),
+    Implementation("sm80", sm80_chunks.run_chunks, sm80_step.unsupported_reason),
     Implementation("xla", xla.run_chunks),
     Implementation("reference", partial(xla.run_chunks, advance=reference.recur)),
 )

@@ -14,7 +14,7 @@ from jax import Array, lax
 from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import Quantised
-from pallas_kernels.matmul import sm90_fragments as fragments
+from pallas_kernels.matmul import sm80_fragments as fragments
 from pallas_kernels.weight_only import NVFP4_BLOCK, SYMMETRIC_ZERO, Fp8Channels, Int4Groups, Int8Channels, NvFp4
 
 type Factor = Callable[[int], str]  # Sets the register `f` to two copies of an output's i-th factor in this step.

@@ -18,7 +18,7 @@ from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import BLOCK, SMALL_BLOCK, Fp8Blocks, Fp8SmallBlocks, Quantised
-from pallas_kernels.matmul import sm90_few, sm90_project
+from pallas_kernels.matmul import sm80_few, sm80_project
 from pallas_kernels.matmul.product import Product
 
 MOST_ROWS = 512
@@ -29,11 +29,11 @@ def is_faster(product: Product) -> bool:
     """Where XLA would first expand the whole matrix, or would split a narrow product into two launches."""
     rows = product.x.shape[0]
     outputs, inputs = product.weight.shape
-    bits = sm90_few.bits(product.weight)
+    bits = sm80_few.bits(product.weight)
     if product.groups > 1:
         return isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks) and 32 <= rows <= MOST_ROWS
     narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % SLAB == 0 and inputs % BLOCK == 0
-    return bits == 16 and narrow and sm90_project.MOST_ROWS < rows <= MOST_ROWS
+    return bits == 16 and narrow and sm80_project.MOST_ROWS < rows <= MOST_ROWS
 
 
 def _scales(weight: Ref, column: Array, step: Array) -> list[Array]:

@@ -5,10 +5,10 @@ from jaxtyping import Array, Bool, Float32, Int
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.routing import reference, sm90
+from pallas_kernels.routing import reference, sm80
 from pallas_kernels.routing.reference import Rule
 
-ROUTE = FusedOp("routing", Implementation("sm90", sm90.route, sm90.unsupported_reason))
+ROUTE = FusedOp("routing", Implementation("sm80", sm80.route, sm80.unsupported_reason))
 
 
 def route(

@@ -9,13 +9,13 @@ from jaxtyping import Array, Int
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, QuantisedActivations, Stored, put
-from pallas_kernels.rows import sm90
+from pallas_kernels.rows import sm80
 from pallas_kernels.rows.reference import Gated, Merge, Norm, Pool, Rotate, Rounding, Start, Step, SwiGlu, Target
 
 __all__ = ["Gated", "Merge", "Norm", "Pool", "Rotate", "Rows", "SwiGlu"]
 
-CHAIN = FusedOp("rows", Implementation("sm90", sm90.run, sm90.unsupported_reason))
-ROPE = FusedOp("rows", Implementation("sm90", sm90.apply_rope, sm90.unsupported_reason, when=sm90.rope_is_in_place))
+CHAIN = FusedOp("rows", Implementation("sm80", sm80.run, sm80.unsupported_reason))
+ROPE = FusedOp("rows", Implementation("sm80", sm80.apply_rope, sm80.unsupported_reason, when=sm80.rope_is_in_place))
 
 
 def _begin(start: Start) -> Array:

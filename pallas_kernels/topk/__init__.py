@@ -10,11 +10,11 @@ from pallas_kernels.common.arrays import as_int32, check_shapes
 from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.common.transforms import opaque
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.topk import reference, sm90, tpu, xla
+from pallas_kernels.topk import reference, sm80, tpu, xla
 
 TOP_K = Op(
     "topk",
-    Implementation("sm90", sm90.top_k, sm90.unsupported_reason),
+    Implementation("sm80", sm80.top_k, sm80.unsupported_reason),
     Implementation("tpu", tpu.top_k, tpu.unsupported_reason, interpretable=True),
     Implementation("xla", xla.top_k),
     Implementation("reference", reference.top_k),

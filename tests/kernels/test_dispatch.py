@@ -41,7 +41,7 @@ def install_gpu(monkeypatch):
         ("9.0", Q, "gpu", "Hopper"),
         ("9.0", Q[:, :5], "gpu", "Hopper"),
         ("9.0", Q.astype(np.float32), "xla", "float32"),
-        ("8.0", Q, "xla", "need a Hopper GPU, and the device is some GPU"),
+        ("7.5", Q, "xla", "from Ampere on, and the device is some GPU"),
     ],
 )
 def test_auto_says_why(install_gpu, compute_capability, q, backend, reason):
@@ -56,8 +56,7 @@ def test_auto_says_why(install_gpu, compute_capability, q, backend, reason):
     ("compute_capability", "size", "expected"),
     [("9.0", 1, "sm90"), ("9.0", 5, "sm80"), ("9.0", 9, "xla"), ("8.0", 1, "sm80"), ("7.5", 1, "xla")],
 )
-def test_a_gpu_takes_the_first_kernel_that_it_can_run(monkeypatch, install_gpu, compute_capability, size, expected):
-    monkeypatch.setitem(dispatch.GPU_TARGETS, "sm80", dispatch.GpuTarget("Ampere", ("8.0", "9.0")))
+def test_a_gpu_takes_the_first_kernel_that_it_can_run(install_gpu, compute_capability, size, expected):
     install_gpu(compute_capability)
     op = Op(
         "example",

@@ -146,7 +146,8 @@ def install(monkeypatch, platform, kind, compute_capability=None):
         (("gpu", "NVIDIA H200", "9.0"), True),
         (("gpu", "NVIDIA GH200 480GB", "9.0"), False),
         (("gpu", "NVIDIA H20", "9.0"), False),
-        (("gpu", "NVIDIA A100-SXM4-80GB", "8.0"), True),  # It has no kernels.
+        (("gpu", "NVIDIA A100-SXM4-80GB", "8.0"), False),
+        (("gpu", "Tesla T4", "7.5"), True),  # It has no kernels.
         (("tpu", "TPU v5 lite"), False),
         (("cpu", "cpu"), True),
     ],

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import simt
-from pallas_kernels.topk.sm90_team import Team
+from pallas_kernels.topk.sm80_team import Team
 
 BINS = 256
 ROUNDS = 8  # Four on the keys, and as many on the columns of those that tie.

@@ -23,8 +23,8 @@ from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.topk import sm90_radix as radix
-from pallas_kernels.topk.sm90_team import SUMS_WORDS, Team
+from pallas_kernels.topk import sm80_radix as radix
+from pallas_kernels.topk.sm80_team import SUMS_WORDS, Team
 
 MAX_K = 2048
 FAN = 8  # Neighbours under one maximum: a 32-byte sector, the least that memory reads.

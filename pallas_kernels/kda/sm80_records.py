@@ -13,12 +13,12 @@ from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.lanes import WARP, Values
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
-from pallas_kernels.kda import sm90_tiles as tiles
+from pallas_kernels.kda import sm80_tiles as tiles
 from pallas_kernels.kda.inputs import CHUNK, NORM_EPS, Projections, Weights
 from pallas_kernels.kda.plan import Chunks
 from pallas_kernels.kda.pool import Pool
-from pallas_kernels.kda.sm90_step import DIM, TAPS
-from pallas_kernels.kda.sm90_tiles import DECAY, KEYS, LAST_KEYS, QUERIES, RECORD, ROW, SCORES, SOLUTION, VALUES
+from pallas_kernels.kda.sm80_step import DIM, TAPS
+from pallas_kernels.kda.sm80_tiles import DECAY, KEYS, LAST_KEYS, QUERIES, RECORD, ROW, SCORES, SOLUTION, VALUES
 
 WARPS = WARPGROUP // WARP
 WIDTH = DIM // WARP  # A lane's channels.

@@ -27,7 +27,7 @@ from pallas_kernels.formats import (
     QuantisedActivations,
     is_weight_only,
 )
-from pallas_kernels.matmul import sm90_fragments as fragments
+from pallas_kernels.matmul import sm80_fragments as fragments
 from pallas_kernels.weight_only import Int8Channels
 
 OUTPUTS, ROWS = 16, 8  # Of one `mma`.

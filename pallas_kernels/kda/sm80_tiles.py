@@ -12,7 +12,7 @@ from jax import Array
 from pallas_kernels.common import simt
 from pallas_kernels.common.lanes import Values, as_float
 from pallas_kernels.kda.inputs import CHUNK
-from pallas_kernels.kda.sm90_step import DIM
+from pallas_kernels.kda.sm80_step import DIM
 
 type Words = Sequence[Array]
 

@@ -17,7 +17,7 @@ from pallas_kernels.common.lanes import WARP, Lanes, Values
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import BLOCK, FP8, Format, Fp8Rows, IndexKeys, Plain, Stored
-from pallas_kernels.rows import sm90_fp4
+from pallas_kernels.rows import sm80_fp4
 from pallas_kernels.rows.reference import (
     MASKED,
     Gated,
@@ -67,8 +67,8 @@ def unsupported_reason(start: Start, steps: Sequence[Step], spec: ShapeDtypeStru
             return f"{target} has a short or long block"
         case MxFp8Rows() if dim % 512:
             return f"{target} is not aligned to 16 bytes"
-        case Fp4Rows() | Fp4Keys() if spread[1] != sm90_fp4.WIDTH or len(spec.shape) > 2:
-            return f"{target} does not have {sm90_fp4.WIDTH} channels of a token in each thread"
+        case Fp4Rows() | Fp4Keys() if spread[1] != sm80_fp4.WIDTH or len(spec.shape) > 2:
+            return f"{target} does not have {sm80_fp4.WIDTH} channels of a token in each thread"
         case IndexKeys() if not target.fp8 or spread[0] > WARP:
             return f"{target} is not in FP8 within a warp"
         case Plain() if target.dtype != spec.dtype:
@@ -211,9 +211,9 @@ class _Thread:
                 leads = lax.rem(self.channel, target.block) == 0
                 simt.write_byte(out[0].at[row], at, lanes.as_bits(scale) >> 23, real & leads)
             case Fp4Rows():
-                sm90_fp4.write_row(out[0].at[row], dim, self.channel, values, real)
+                sm80_fp4.write_row(out[0].at[row], dim, self.channel, values, real)
             case Fp4Keys():
-                sm90_fp4.write_key(out, row, self.channel, values, real)
+                sm80_fp4.write_key(out, row, self.channel, values, real)
             case _:
                 lanes.store(out[0].at[row], self.first, values, real)
 

@@ -13,9 +13,9 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, Fp8SmallBlocks, QuantisedActivations
-from pallas_kernels.matmul import sm90_few
+from pallas_kernels.matmul import sm80_few
 from pallas_kernels.matmul.product import Product
-from pallas_kernels.matmul.sm90_few import ROWS, Shape, Tile
+from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
 MOST_ROWS = 64
 WARPS = 8
@@ -27,7 +27,7 @@ _START = 8 * 24 * 1024  # The bits that a block could have read in the time it t
 
 def is_faster(product: Product) -> bool:
     """Whether this kernel is the faster. Each block reads all the rows, which tells once a matrix needs many blocks."""
-    bits = sm90_few.bits(product.weight)
+    bits = sm80_few.bits(product.weight)
     large = math.prod(product.weight.shape) > 2**23
     if bits == 4 or (bits > 8 and large):
         return False  # It takes no FP4, and cuBLAS reads a large plain matrix at full speed.
@@ -46,7 +46,7 @@ def unsupported_reason(product: Product) -> str | None:
         return f"the rows are {product.x.dtype}"
     if isinstance(product.x, QuantisedActivations) and product.x.block != BLOCK:
         return f"the rows have a scale for each {product.x.block} inputs"
-    return sm90_few.unsupported_reason(product.weight)
+    return sm80_few.unsupported_reason(product.weight)
 
 
 def _blocks(product: Product, shape: Shape, splits: int) -> int:
@@ -57,8 +57,8 @@ def _candidates(product: Product, splits: int) -> list[tuple[int, int, Shape]]:
     """For each shape, the bits that one block reads and that all do. Rows count as bfloat16, which they become."""
     rows, _ = product.x.shape
     _, inputs = product.weight.shape
-    bits = sm90_few.bits(product.weight)
-    steps = inputs // sm90_few.step_inputs(product.weight) // splits
+    bits = sm80_few.bits(product.weight)
+    steps = inputs // sm80_few.step_inputs(product.weight) // splits
     found = []
     for outputs, row_tiles, teams in _TILINGS:
         # With one tile of rows, teams do better if each warp would have many steps, and wide warps if it has one.
@@ -93,7 +93,7 @@ def choose_shapes(products: Sequence[Product], splits: int) -> list[Shape]:
 
 def project_all(products: Sequence[Product]) -> list[Array]:
     # With many rows, a float32 matrix needs small blocks, which would push the others' into a second wave.
-    apart = [p.x.shape[0] > 16 and sm90_few.bits(p.weight) == 32 for p in products]
+    apart = [p.x.shape[0] > 16 and sm80_few.bits(p.weight) == 32 for p in products]
     results = {}
     for side in sorted(set(apart)):
         members = [i for i in range(len(products)) if apart[i] == side]
@@ -114,7 +114,7 @@ def project(products: Sequence[Product], splits: int = 1) -> list[Array]:
         block, row_tile = lax.div(block, pl.cdiv(rows, shape.rows)), lax.rem(block, pl.cdiv(rows, shape.rows))
         first = lax.div(block, splits) * shape.outputs
         split = lax.rem(block, splits)
-        steps = inputs // sm90_few.step_inputs(product.weight) // splits
+        steps = inputs // sm80_few.step_inputs(product.weight) // splits
 
         def place(i: Array) -> tuple[Array, Array, Array]:
             row = row_tile * shape.rows + i
@@ -136,6 +136,6 @@ def project(products: Sequence[Product], splits: int = 1) -> list[Array]:
         out_type=[jax.ShapeDtypeStruct((splits, p.x.shape[0], p.weight.shape[0]), p.dtype) for p in products],
         blocks=sum(counts),
         warpgroups=shapes[0].warps // 4,
-        scratch_types=[sm90_few.scratch(shapes)],
+        scratch_types=[sm80_few.scratch(shapes)],
         name="split_matmul" if splits > 1 else None,
     )

@@ -16,7 +16,7 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import BLOCK, FP8, QuantisedActivations
 from pallas_kernels.hyper_connections.reference import Mixer
-from pallas_kernels.matmul import sm90_project
+from pallas_kernels.matmul import sm80_project
 from pallas_kernels.matmul.product import Product, unrounded_product
 from pallas_kernels.rows import Norm
 
@@ -54,7 +54,7 @@ def hc_pre(
     tokens, _, hidden = streams.shape
     flat = streams.reshape(tokens, -1)
     if tokens <= FEW_TOKENS:
-        (sums,) = sm90_project.project([Product(flat, mixer.weight, jnp.float32)], splits=flat.shape[1] // SPLIT)
+        (sums,) = sm80_project.project([Product(flat, mixer.weight, jnp.float32)], splits=flat.shape[1] // SPLIT)
     else:
         sums = unrounded_product(flat, mixer.weight)[None]
 

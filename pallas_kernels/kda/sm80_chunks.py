@@ -14,13 +14,13 @@ from pallas_kernels.common.lanes import Values
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.kda import sm90_tiles as tiles
+from pallas_kernels.kda import sm80_tiles as tiles
 from pallas_kernels.kda.inputs import CHUNK, Projections, Weights
 from pallas_kernels.kda.plan import Chunks
 from pallas_kernels.kda.pool import Pool
-from pallas_kernels.kda.sm90_records import make_records
-from pallas_kernels.kda.sm90_step import DIM
-from pallas_kernels.kda.sm90_tiles import DECAY, KEYS, LAST_KEYS, QUERIES, RECORD, SCORES, SOLUTION, VALUES
+from pallas_kernels.kda.sm80_records import make_records
+from pallas_kernels.kda.sm80_step import DIM
+from pallas_kernels.kda.sm80_tiles import DECAY, KEYS, LAST_KEYS, QUERIES, RECORD, SCORES, SOLUTION, VALUES
 
 STAGES = 4  # Records in shared memory.
 RESIDENT = 3  # Blocks on a multiprocessor.

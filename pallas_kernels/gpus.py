@@ -1,0 +1,93 @@
+"""What each NVIDIA GPU offers to a kernel."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+from unittest import mock
+
+from jax.experimental.mosaic.gpu import utils
+
+KIB = 1024
+PORTABLE_SHARED_BYTES = 99 * KIB  # What every GPU from Ampere on allows a block.
+_MORE_SHARED_BYTES = {(8, 0): 163 * KIB, (9, 0): 227 * KIB, (10, 0): 227 * KIB, (10, 3): 227 * KIB}
+
+# The sets of instructions that kernels are written in, and who has each.
+TARGETS = {"sm90": "a Hopper GPU", "sm80": "a GPU from Ampere on"}
+
+# `DSA_JAX_GPU` holds a newer GPU to the instructions of one of these, and to the least shared memory.
+_FORCIBLE = {"sm80": (8, 0), "sm89": (8, 9)}
+FORCED = os.environ.get("DSA_JAX_GPU", "")
+if FORCED and FORCED not in _FORCIBLE:
+    raise ValueError(f"DSA_JAX_GPU={FORCED!r} is unknown; use {' or '.join(map(repr, _FORCIBLE))}, or unset it")
+
+
+class Gpu(NamedTuple):
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most for a block. A multiprocessor has 1 KiB more, and each block takes 1 KiB of that.
+
+    @property
+    def targets(self) -> list[str]:
+        if self.is_hopper:
+            return ["sm90", "sm80"]
+        return ["sm80"] if self.compute_capability >= (8, 0) else []
+
+    @property
+    def is_hopper(self) -> bool:
+        """No later GPU has `wgmma`."""
+        return self.compute_capability == (9, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """E4M3 in `mma.sync` and `cvt`."""
+        return self.compute_capability >= (8, 9)
+
+    @property
+    def has_bf16_arithmetic(self) -> bool:
+        """`add`, `sub` and `mul` in bfloat16, and `cvt` from it. Earlier GPUs have only `fma`."""
+        return self.compute_capability >= (9, 0)
+
+    @property
+    def has_clusters(self) -> bool:
+        """The desktop Blackwells have them too, but with too few multiprocessors in reach to count on."""
+        return self.compute_capability[0] in (9, 10)
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """`griddepcontrol`."""
+        return self.compute_capability >= (9, 0)
+
+
+def _gpu(capability: tuple[int, int], multiprocessors: int) -> Gpu:
+    return Gpu(capability, multiprocessors, _MORE_SHARED_BYTES.get(capability, PORTABLE_SHARED_BYTES))
+
+
+GPUS = {  # That can be assumed.
+    "a100": _gpu((8, 0), 108),
+    "l40s": _gpu((8, 9), 142),
+    "rtx4090": _gpu((8, 9), 128),
+    "h20": _gpu((9, 0), 78),
+    "h100": _gpu((9, 0), 132),
+    "h200": _gpu((9, 0), 132),
+    "b200": _gpu((10, 0), 148),
+    "rtx5090": _gpu((12, 0), 170),
+}
+
+
+def compute_capability(device: Any) -> tuple[int, int]:
+    """Zeros for what is not NVIDIA's: AMD's are named like "gfx942"."""
+    found = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def describe(device: Any) -> Gpu:
+    capability = compute_capability(device)
+    if FORCED:
+        return Gpu(min(capability, _FORCIBLE[FORCED]), device.core_count, PORTABLE_SHARED_BYTES)
+    return _gpu(capability, device.core_count)
+
+
+def lowering_for(capability: tuple[int, int]) -> AbstractContextManager:
+    """For a process that has no GPU, in which Mosaic would write Hopper's instructions. It affects every thread."""
+    return mock.patch.object(utils, "_infer_arch", lambda: capability)
