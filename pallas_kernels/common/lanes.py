@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import simt
+from pallas_kernels.common.instructions import to_e4m3x2
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import BLOCK, FP8_MAX
 
@@ -97,7 +98,7 @@ def quantise(values: Values, block: int, ue8m0: bool) -> tuple[list[Array], Arra
     text = ".reg .b16 low, high; "
     for i in range(n):
         for half, first in ("low", n + 4 * i), ("high", n + 4 * i + 2):
-            text += f"cvt.rn.satfinite.e4m3x2.f32 {half}, ${first + 1}, ${first}; "
+            text += to_e4m3x2(half, f"${first + 1}", f"${first}")
         text += f"mov.b32 ${i}, {{low, high}}; "
     return list(simt.ptx(text, *values, out=(jnp.int32,) * n, pure=True)), scale
 

@@ -1,5 +1,6 @@
 """How every GPU kernel here is launched."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import dispatch
 from pallas_kernels.common.stacks import StackSlice, map_weights
 
 
@@ -17,6 +19,15 @@ def _select_layer(operand: Any) -> Any:
         stack: Any = operand.stack
         return stack.at[operand.layer[...]]
     return operand
+
+
+def _check_shared_memory(name: str, scratch_types: Any) -> None:
+    """Mosaic's own check knows neither an assumed GPU nor a forced one."""
+    refs = [ref for ref in jax.tree.leaves(scratch_types) if getattr(ref, "memory_space", None) == plgpu.SMEM]
+    needed = sum(math.prod(ref.shape) * jax.dtypes.itemsize_bits(ref.dtype) // 8 for ref in refs)
+    allowed = dispatch.gpu().shared_bytes
+    if needed > allowed:
+        raise ValueError(f"{name} needs {needed} bytes of shared memory, and this GPU allows a block {allowed}")
 
 
 def launch(
@@ -39,6 +50,7 @@ def launch(
     The arrays `in_place` are outputs too, ahead of any others. The kernel changes only what it writes of them.
     With a `cluster`, each of `blocks` is that many, which can reach each other's shared memory.
     """
+    _check_shared_memory(name or body.__name__, scratch_types)
     # Without barriers, XLA joins a slice or an update of a slice to the kernel, as a pointer into the whole array.
     # Mosaic refuses a pointer that is not aligned, and an array in place no longer shares its result's memory.
     updated = [jax.new_ref(array) for array in lax.optimization_barrier(in_place)]

@@ -1,4 +1,4 @@
-"""A few tokens for each request, on Hopper. A block keeps one head's state in registers, a value channel a thread.
+"""A few tokens for each request, on a GPU. A block keeps one head's state in registers, a value channel a thread.
 
 It reads the state once and writes it once, in place, however many tokens it runs.
 """

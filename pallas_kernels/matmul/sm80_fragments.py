@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common import simt
+from pallas_kernels.common.instructions import mul_bf16x2, sub_bf16x2
 
 type Pairs = Sequence[Array]
 
@@ -23,13 +24,13 @@ def fp8_pair(target: str) -> str:
 
     A value's bits go to the low end of a bfloat16's exponent, where they are the value times 2^-120.
     """
-    return f"shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; mov.b32 v, 0x7B807B80; mul.rn.bf16x2 {target}, t, v; "
+    return "shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; mov.b32 v, 0x7B807B80; " + mul_bf16x2(target, "t", "v")
 
 
 def int8_pair(target: str) -> str:
     """From the low bytes of the halves of `t`: 128 plus the low seven bits, less 128 or, for a negative value, 256."""
     text = "lop3.b32 u, t, 0x00800080, 0x43004300, 0xEA; lop3.b32 t, t, 0x007F007F, 0x43004300, 0xEA; "
-    return text + f"sub.rn.bf16x2 {target}, t, u; "
+    return text + sub_bf16x2(target, "t", "u")
 
 
 def _from_bytes(words: Sequence[Array], pair: Callable[[str], str]) -> Pairs:
@@ -50,7 +51,7 @@ def from_int8(words: Sequence[Array]) -> Pairs:
 def times_power(pairs: Pairs, exponent: Array) -> Pairs:
     """`exponent` is an E8M0 byte."""
     n = len(pairs)
-    text = f"mul.lo.u32 v, ${2 * n}, 0x00800080; " + "".join(f"mul.rn.bf16x2 ${i}, ${n + i}, v; " for i in range(n))
+    text = f"mul.lo.u32 v, ${2 * n}, 0x00800080; " + "".join(mul_bf16x2(f"${i}", f"${n + i}", "v") for i in range(n))
     return _pairs(text, *pairs, exponent, count=n)
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import lanes, simt
+from pallas_kernels.common.instructions import e4m3x2_to_f16x2, to_e4m3x2
 from pallas_kernels.common.lanes import Values
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import FP8_MAX
@@ -35,8 +36,8 @@ def _write_codes(row: Ref, channel: Array, values: Values, scale: Array, real: A
 
 def write_row(out: Ref, dim: int, channel: Array, values: Values, real: Array) -> None:
     scale = jnp.clip(reduce(lax.max, map(lax.abs, values)) / FP4_MAX, LEAST_ROW_SCALE, FP8_MAX)
-    text = ".reg .b16 code, low, high; .reg .b32 both; cvt.rn.satfinite.e4m3x2.f32 code, $2, $2; "
-    text += "cvt.rn.f16x2.e4m3x2 both, code; mov.b32 {low, high}, both; cvt.u32.u16 $0, code; cvt.f32.f16 $1, low;"
+    text = ".reg .b16 code, low, high; .reg .b32 both; " + to_e4m3x2("code", "$2", "$2")
+    text += e4m3x2_to_f16x2("both", "code") + "mov.b32 {low, high}, both; cvt.u32.u16 $0, code; cvt.f32.f16 $1, low;"
     code, scale = simt.ptx(text, scale, out=(jnp.int32, jnp.float32), pure=True)
     _write_codes(out, channel, values, scale, real)
     simt.write_byte(out, dim // 2 + (channel >> 4), code, real)

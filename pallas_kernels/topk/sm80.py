@@ -1,10 +1,10 @@
-"""Exact top-k on Hopper: one pass over each row, and radix selects among few enough keys to fit shared memory.
+"""Exact top-k on a GPU: one pass over each row, and radix selects among few enough keys to fit shared memory.
 
 Level 0 is the row, and each level above it has the maximum of every 8 neighbours of the one below. A level's best k lie
 under the best k of the level above, ties included, since the lowest column wins them at every level. So the kernel goes
 up until a level fits, selects there, and comes down with 8k keys a level. No input makes it read more than that.
 
-With few rows, a cluster of blocks shares each.
+With few rows, a cluster of blocks shares each, on a GPU that has clusters.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from pallas_kernels.common import simt
 from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
-from pallas_kernels.dispatch import multiprocessors
+from pallas_kernels.dispatch import gpu, multiprocessors
 from pallas_kernels.topk import sm80_radix as radix
 from pallas_kernels.topk.sm80_team import SUMS_WORDS, Team
 
@@ -50,7 +50,8 @@ def _shape(rows: int, width: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
     if rows > multiprocessors():
         return _Shape(Team(1, max(128, FAN * pl.next_power_of_2(k) // 32)), 32)
-    blocks = min(LARGEST_CLUSTER, pl.next_power_of_2(multiprocessors() // rows + 1) // 2)
+    largest = LARGEST_CLUSTER if gpu().has_clusters else 1
+    blocks = min(largest, pl.next_power_of_2(multiprocessors() // rows + 1) // 2)
     return _Shape(Team(min(blocks, pl.next_power_of_2(pl.cdiv(width, 2048))), 512), 32)
 
 
