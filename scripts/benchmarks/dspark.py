@@ -4,7 +4,6 @@ import jax
 from flax import nnx
 
 from benchmarks import model, parts, runs
-from benchmarks.kernels import LIMITS
 from benchmarks.model import CHUNK, REQUESTS, SHORT
 from benchmarks.runs import Run
 from dsa_jax.layers.matrix import Matrix
@@ -18,20 +17,21 @@ def steps(run: Run) -> dict[str, float]:
     found = {"b1_ms": one, f"b{REQUESTS}_ms": many}
     if not parts.profiles():
         return found
-    floor = floor_ms(run)
+    floors = floors_ms(run)
+    floor = sum(floors.values())
     times = model.timed(run, 1, SHORT, profile=True)["times"]
-    return found | {"b1_floor_ms": floor, "b1_over_floor": one / floor} | times
+    found |= {"b1_floor_ms": floor, "b1_over_floor": one / floor}
+    return found | times | {f"floor: {part}": ms for part, ms in floors.items()}
 
 
-def floor_ms(run: Run) -> float:
+def floors_ms(run: Run) -> dict[str, float]:
     """Every matrix is read once, but the head for the drafts too, and the Markov head for each of them."""
     network = run.model
     tokens = run.engine.limits.decode_width
-    unchosen = (1 - network.config.moe.active / runs.EXPERTS) ** tokens  # Were routing uniform.
-    once = parts.floors(network, tokens, 1, SHORT, runs.EXPERTS * (1 - unchosen))
+    floors = parts.floors(network, tokens, 1, SHORT, parts.chosen_experts(network.config.moe, tokens))
     again = _bytes(network.head) + (tokens - 2) * _bytes(network.draft.markov_head)
-    bandwidth = next(limits[0] for name, limits in LIMITS.items() if name in jax.devices()[0].device_kind)
-    return sum(once.values()) + 1e3 * again / bandwidth
+    floors["dense matmuls"] += 1e3 * again / parts.limits()[0]
+    return floors
 
 
 def _bytes(matrix: Matrix) -> int:

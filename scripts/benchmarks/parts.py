@@ -11,6 +11,7 @@ from flax import nnx
 
 from benchmarks.kernels import LIMITS
 from dsa_jax.config.deepseek_v41 import V41Config
+from dsa_jax.config.model import MoeConfig
 from dsa_jax.engine.engine import Engine
 from dsa_jax.layers.linear import GroupedLinear, Linear
 from dsa_jax.layers.matrix import Matrix
@@ -81,6 +82,11 @@ def limits() -> tuple[float, float, float] | None:
     return next((limits for name, limits in LIMITS.items() if name in jax.devices()[0].device_kind), None)
 
 
+def chosen_experts(moe: MoeConfig, tokens: int) -> float:
+    """Were routing uniform."""
+    return moe.experts * (1 - (1 - moe.active / moe.experts) ** tokens)
+
+
 def matrix_costs(
     model: Model, tokens: int, requests: int, experts: float, layers: int | None = None
 ) -> tuple[Counter, Counter]:
@@ -97,14 +103,12 @@ def matrix_costs(
             rate = fp8 if matrix.rounds_inputs and not isinstance(matrix, GroupedLinear) else bf16
             part, rows = "hyper-connections" if "mix" in path else "dense matmuls", tokens
             if not isinstance(matrix, Linear):
-                part, size, rows = (
-                    "experts",
-                    size * experts / matrix.shape[0],
-                    tokens * config.moe.active / matrix.shape[0],
-                )
-            elif path[0] != "layers":
+                chosen = chosen_experts(config.dspark.moe, tokens - 1) if path[0] == "draft" else experts
+                part, size = "experts", size * chosen / matrix.shape[0]
+                rows = tokens * config.moe.active / matrix.shape[0]
+            elif path[0] == "head":
                 # XLA makes one row's product with the head a fusion.
-                part, rows = OTHER if requests == 1 else part, requests
+                part, rows = OTHER if requests == 1 and not hasattr(model, "draft") else part, requests
             read[part] += size
             work[part] += 2 * rows * values / rate
     return read, work
