@@ -1,0 +1,295 @@
+"""Sparse attention for any GPU from Ampere on. A block takes up to 64 heads of one token, over some of its rows.
+
+Each step gathers 32 rows. The queries and the output stay in registers, so a group of 16 heads is shared by two or four
+warps. Each scores a part of the channels, they add up their scores, and each mixes a part of the values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import dispatch
+from pallas_kernels.common import lanes, mma, simt
+from pallas_kernels.common.lanes import WARP, Values
+from pallas_kernels.common.launch import launch
+from pallas_kernels.common.simt import Ref
+from pallas_kernels.common.stacks import Weight
+from pallas_kernels.formats import Plain
+from pallas_kernels.rows import Merge
+from pallas_kernels.sparse_attention import sm80_gather as gather
+from pallas_kernels.sparse_attention import sm80_warp as warp
+from pallas_kernels.sparse_attention.sm80_warp import HEADS, ROWS, Softmax
+from pallas_kernels.sparse_attention.source import Source
+
+SPAN = 32  # Steps whose rows are looked up at once. The table of row numbers holds two spans.
+LOG2_E = math.log2(math.e)
+
+
+class Plan(NamedTuple):
+    groups: int  # Of 16 heads, in a block.
+    parts: int  # Warps in a group.
+    splits: int  # Blocks that share a token's rows.
+
+    @property
+    def heads(self) -> int:
+        return HEADS * self.groups
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.groups * self.parts
+
+
+def _most_steps(sources: Sequence[Source]) -> int:
+    return sum(pl.cdiv(source.slots, ROWS) for source in sources)
+
+
+def _plan(tokens: int, heads: int, sources: Sequence[Source]) -> Plan:
+    groups = min(pl.next_power_of_2(pl.cdiv(heads, HEADS)), 4)
+    items = tokens * pl.cdiv(heads, HEADS * groups)
+    splits = max(1, min(dispatch.multiprocessors() // items, _most_steps(sources) // 2, 32))
+    return Plan(groups, 2 if groups == 4 else 4, splits)
+
+
+def _row_bytes(dim: int) -> int:
+    """In a tile. The padding makes rows begin in different banks."""
+    return 2 * dim + 16
+
+
+def _staged_bytes(sources: Sequence[Source]) -> int:
+    """For a row, or 0 if all rows are bfloat16. Then they go straight to two tiles in turn."""
+    if all(isinstance(source.format, Plain) for source in sources):
+        return 0
+    return max(gather.staged_bytes(source.format) for source in sources)
+
+
+class _Shared(NamedTuple):
+    rows: Ref  # Two tiles, or a tile and the staged rows. The queries and the output pass through here too.
+    scores: Ref
+    table: Ref
+
+
+def _shared(plan: Plan, dim: int, sources: Sequence[Source]) -> _Shared:
+    row_bytes = _row_bytes(dim)
+    rows = max(ROWS * (row_bytes + (_staged_bytes(sources) or row_bytes)), plan.heads * row_bytes)
+    sizes = rows, plan.groups * plan.parts * warp.SCORES_BYTES, 4 * 2 * SPAN * ROWS
+    return _Shared(*(plgpu.SMEM((size // 4,), jnp.int32) for size in sizes))
+
+
+@dataclass
+class _Block:
+    q: Ref  # [tokens, heads, dim]
+    sources: Sequence[Source]
+    sink: Ref | None
+    out: Ref  # [splits, tokens, heads, value_dim]
+    log_totals: Ref | None
+    smem: _Shared
+    scale: float
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        plan = self.plan
+        _, self.heads, self.dim = self.q.shape
+        self.row_bytes = _row_bytes(self.dim)
+        self.staged_bytes = _staged_bytes(self.sources)
+        self.tiles, self.scores, self.table = map(simt.shared_address, self.smem)
+
+        self.thread = simt.thread_id()
+        self.lane = self.thread & (WARP - 1)
+        self.chunk = self.thread & (gather.THREADS_PER_ROW - 1)
+        self.warp = self.thread >> 5
+        self.group = self.warp >> (plan.parts.bit_length() - 1)
+        self.part = self.warp & (plan.parts - 1)
+
+        block = lax.axis_index("block")
+        head_blocks = pl.cdiv(self.heads, plan.heads)
+        self.first_head = lax.rem(block, head_blocks) * plan.heads
+        self.split = lax.rem(lax.div(block, head_blocks), plan.splits)
+        self.token = lax.div(block, head_blocks * plan.splits)
+
+    def share_steps(self) -> None:
+        """A token's steps run through its sources in turn. `bounds` counts from this block's first step."""
+        self.lengths = [jnp.clip(source.lengths[self.token], 0, source.slots) for source in self.sources]
+        bounds = [jnp.int32(0)]
+        for length in self.lengths:
+            bounds.append(bounds[-1] + lax.div(length + ROWS - 1, ROWS))
+        each = lax.div(bounds[-1] + self.plan.splits - 1, self.plan.splits)
+        self.bounds = [bound - self.split * each for bound in bounds]
+        self.steps = jnp.minimum(each, self.bounds[-1])
+
+    def places(self, count: int) -> Iterator[Array]:
+        """Which of `count` rows in shared memory this thread helps to move."""
+        for first in range(0, count, self.plan.threads // gather.THREADS_PER_ROW):
+            yield first + (self.thread >> 3)
+
+    def numbers(self, step: Array | int) -> Array:
+        """The address of a step's row numbers."""
+        return self.table + (step & (2 * SPAN - 1)) * (4 * ROWS)
+
+    def look_up(self, step: Array | int) -> None:
+        """Fill the table for the span that begins at `step`."""
+        threads = self.plan.threads
+        steps = min(SPAN, pl.cdiv(_most_steps(self.sources), self.plan.splits))
+        count = pl.cdiv(steps * ROWS, threads)
+        found = [
+            gather.find_rows(source, self.token, length, (step - bound) * ROWS + self.thread, threads, count)
+            for source, length, bound in zip(self.sources, self.lengths, self.bounds, strict=False)
+        ]
+        first = self.numbers(step) + 4 * self.thread
+        for i, rows in enumerate(zip(*found, strict=True)):
+            simt.store_shared(first + 4 * i * threads, reduce(lax.max, rows))
+
+    def each_row(self, step: Array | int, move: Any) -> None:
+        """Call `move(source, row, place)` for this thread's rows of a step, if there is such a step."""
+
+        def from_source(source: Source) -> None:
+            for place in self.places(ROWS):
+                (row,) = simt.load_shared(self.numbers(step) + 4 * place, jnp.int32)
+                move(source, row, place)
+
+        for source, start, stop in zip(self.sources, self.bounds, self.bounds[1:], strict=False):
+            pl.when((start <= step) & (step < jnp.minimum(stop, self.steps)))(partial(from_source, source))
+
+    def tile(self, step: Array | int) -> Array:
+        return self.tiles if self.staged_bytes else self.tiles + (step & 1) * (ROWS * self.row_bytes)
+
+    def staged(self, place: Array) -> Array:
+        return self.tiles + ROWS * self.row_bytes + place * self.staged_bytes
+
+    def start_gather(self, step: Array | int) -> None:
+        def copy(source: Source, row: Array, place: Array) -> None:
+            target = self.staged(place) if self.staged_bytes else self.tile(step) + place * self.row_bytes
+            gather.start_copy(source.rows, row, target, self.chunk)
+
+        self.each_row(step, copy)
+
+    def advance(self, step: Array) -> None:
+        """Complete this step's tile, and start to gather the next."""
+
+        def widen(source: Source, row: Array, place: Array) -> None:
+            gather.widen(source.format, row, self.staged(place), self.tiles + place * self.row_bytes, self.chunk)
+
+        _finish_copies()
+        if self.staged_bytes:
+            self.each_row(step, widen)
+            simt.sync_block()
+        self.start_gather(step + 1)
+        if _most_steps(self.sources) > SPAN * self.plan.splits:
+            is_due = (step & (SPAN - 1) == 0) & (step + SPAN < self.steps)
+            pl.when(is_due)(lambda: self.look_up(step + SPAN))
+
+    def address(self, place: tuple[Array, Array], channels: int) -> Array:
+        """In a tile, of a lane's row and chunk within this warp's part of `channels`."""
+        row, chunk = place
+        return row * self.row_bytes + 16 * chunk + self.part * (2 * channels // self.plan.parts)
+
+    def start_queries(self) -> None:
+        for place in self.places(self.plan.heads):
+            head = self.first_head + place
+            row = jnp.where(head < self.heads, head, -1)
+            gather.start_copy(self.q.at[self.token], row, self.tiles + place * self.row_bytes, self.chunk)
+
+    def my_heads(self) -> list[Array]:
+        upper = self.first_head + HEADS * self.group + (self.lane >> 2)
+        return [upper, upper + 8]
+
+    def start_softmax(self) -> Softmax:
+        """The sink is a first key, with no value. Kept finite, it also gives zeros to a token that reads nothing."""
+        peaks = [jnp.float32(-1e30)] * 2
+        if self.sink is not None:
+            logits = [self.sink[jnp.minimum(head, self.heads - 1)].astype(jnp.float32) for head in self.my_heads()]
+            peaks = [jnp.where(self.split == 0, jnp.maximum(x * LOG2_E, -1e30), -1e30) for x in logits]
+        return Softmax(peaks, [jnp.float32(1 / 4)] * 2)
+
+    def run(self) -> None:
+        parts = self.plan.parts
+        value_dim = self.out.shape[3]
+        self.start_queries()
+        softmax = self.start_softmax()
+        self.share_steps()
+        self.look_up(0)
+        _finish_copies()
+        group_rows = self.tiles + self.group * (HEADS * self.row_bytes)
+        queries = warp.load_queries(group_rows + self.address(mma.a_place(self.lane), self.dim), self.dim // parts)
+        simt.sync_block()
+        self.start_gather(0)
+
+        keys = self.address(mma.b_place(self.lane), self.dim)
+        values = self.address(mma.a_place(self.lane), value_dim)
+        mine, *others = (self.scores + (self.warp ^ i) * warp.SCORES_BYTES + 16 * self.lane for i in range(parts))
+
+        def attend_to_tile(step: Array, carry: tuple[Values, Softmax]) -> tuple[Values, Softmax]:
+            sums, softmax = carry
+            self.advance(step)
+            scores = warp.score(queries, self.tile(step) + keys, self.row_bytes)
+            scores = warp.add_across_warps(scores, mine, others, barrier=8 + self.group)
+            scores = warp.scale_and_mask(scores, self.scale * LOG2_E, self.numbers(step) + 8 * (self.lane & 3))
+            weights, decays, softmax = warp.weigh(scores, softmax)
+            return warp.mix(sums, decays, weights, self.tile(step) + values, self.row_bytes), softmax
+
+        zeros = [jnp.float32(0)] * (HEADS * value_dim // (WARP * parts))
+        sums, softmax = lax.fori_loop(0, self.steps, attend_to_tile, (zeros, softmax))
+        self.write(sums, softmax, group_rows)
+
+    def write(self, sums: Values, softmax: Softmax, group_rows: Array) -> None:
+        totals = [lanes.across(lax.add, total, 4) for total in softmax.totals]
+        if self.log_totals is not None:
+            for head, peak, total in zip(self.my_heads(), softmax.peaks, totals, strict=True):
+                is_writer = (head < self.heads) & (self.part == 0) & (self.lane & 3 == 0)
+                log_total = peak / LOG2_E + jnp.log(total)
+                simt.write(self.log_totals.at[self.split, self.token], 4 * head, [log_total], is_writer)
+
+        simt.sync_block()
+        target = group_rows + self.address((self.lane >> 2, 0), self.out.shape[3]) + 4 * (self.lane & 3)
+        warp.store_output(sums, [lanes.reciprocal(total) for total in totals], target, self.row_bytes)
+        simt.sync_block()
+        out = self.out.at[self.split, self.token]
+        for place in self.places(self.plan.heads):
+            head = self.first_head + place
+            gather.write_row(out, head, self.tiles + place * self.row_bytes, self.chunk, head < self.heads)
+
+
+def _finish_copies() -> None:
+    """Every thread's."""
+    simt.ptx("cp.async.wait_all;")
+    simt.sync_block()
+
+
+def attend(
+    q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int, unmerged: bool = False
+) -> Array | Merge:
+    """With `unmerged`, even one block's result comes with the logarithms of its softmax's totals."""
+    plan = _plan(*q.shape[:2], sources)
+    return launch_kernel(q, list(sources), sink, scale, value_dim, plan, unmerged or plan.splits > 1)
+
+
+@partial(jax.jit, static_argnames=("scale", "value_dim", "plan", "unmerged"))
+def launch_kernel(
+    q: Array, sources: list[Source], sink: Weight | None, scale: float, value_dim: int, plan: Plan, unmerged: bool
+) -> Array | Merge:
+    tokens, heads, dim = q.shape
+
+    def sparse_attention_kernel(q: Ref, sources: Sequence[Source], sink: Ref, out: Ref, *rest: Any) -> None:
+        _Block(q, sources, sink, out, rest[0] if unmerged else None, rest[-1], scale, plan).run()
+
+    out_types = [jax.ShapeDtypeStruct((plan.splits, tokens, heads, value_dim), q.dtype)]
+    out_types += [jax.ShapeDtypeStruct((plan.splits, tokens, heads), jnp.float32)] * unmerged
+    out, *log_totals = launch(
+        sparse_attention_kernel,
+        q,
+        sources,
+        sink,
+        out_type=out_types,
+        blocks=tokens * plan.splits * pl.cdiv(heads, plan.heads),
+        warpgroups=plan.threads // simt.WARPGROUP,
+        scratch_types=[_shared(plan, dim, sources)],
+        approx_math=True,
+    )
+    return Merge(out, log_totals[0]) if unmerged else out[0]

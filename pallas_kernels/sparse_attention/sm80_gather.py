@@ -1,0 +1,126 @@
+"""Finds a token's rows, and brings them into shared memory as bfloat16.
+
+Eight neighbouring threads move a row, each a chunk of every 128 bytes. A quantised row is first staged as it is stored.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.common import fp4, mma, simt
+from pallas_kernels.common.arrays import round_up
+from pallas_kernels.common.instructions import mul_bf16x2
+from pallas_kernels.common.simt import Ref
+from pallas_kernels.formats import Format, Fp8Rows
+from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
+from pallas_kernels.sparse_attention.source import Source
+
+THREADS_PER_ROW = 8
+PAIRS = mma.names("x", 4)
+# An E4M3 byte, moved to the low end of a bfloat16's exponent, is its value times 2^-120, subnormals included.
+E4M3_TO_VALUES = 0x7B807B80
+
+
+def find_rows(source: Source, token: Array, length: Array, first: Array, stride: int, count: int) -> tuple[Array, ...]:
+    """The rows in `count` of a token's slots, `stride` apart. Padding, or a slot outside `length`, gives -1."""
+    operands = [first, length]
+    slot, limit, indices, table = mma.names("$", 4, count)
+    pages = source.pages
+    operands.append(0 if source.indices is None else source.indices.at[token])
+    operands.append(0 if pages is None else pages.table.at[pages.requests[token]])
+
+    text = f".reg .pred real<{count}>; .reg .b32 page; .reg .b64 at; "
+    rows = mma.names("$", count)
+    for i, row in enumerate(rows):
+        text += f"add.s32 {row}, {slot}, {i * stride}; setp.lt.u32 real{i}, {row}, {limit}; "
+        if source.indices is not None:
+            text += f"mad.wide.s32 at, {row}, 4, {indices}; @real{i} ld.global.nc.b32 {row}, [at]; "
+    for i, row in enumerate(rows):
+        text += f"setp.lt.and.u32 real{i}, {row}, {source.entries}, real{i}; "
+        if pages is not None:
+            text += f"div.u32 page, {row}, {pages.size}; rem.u32 {row}, {row}, {pages.size}; "
+            text += f"mad.wide.u32 at, page, 4, {table}; @real{i} ld.global.nc.b32 page, [at]; "
+            text += f"mad.lo.s32 {row}, page, {pages.size}, {row}; "
+        text += f"selp.b32 {row}, {row}, -1, real{i}; "
+    return simt.ptx(text, *operands, out=(jnp.int32,) * count)
+
+
+def staged_bytes(layout: Format) -> int:
+    """The room for a staged row. Neighbours lie in opposite halves of the banks."""
+    return round_up(round_up(layout.row_bytes, 16) - 64, 128) + 64
+
+
+def _lead(row: Array, row_bytes: int) -> Array | int:
+    """FP8 rows are aligned to only 8 bytes. So every other one is copied along with the 8 before it."""
+    return 8 * (row & 1) if row_bytes % 16 else 0
+
+
+def start_copy(rows: Ref, row: Array, target: Array, chunk: Array) -> None:
+    """Of a row's bytes, to the address `target`. Padding reads nothing, and gives zeros."""
+    row_bytes = rows.shape[1] * rows.dtype.itemsize
+    safe = jnp.maximum(row, 0)
+    start = 16 * chunk - _lead(safe, row_bytes)
+    text = f".reg .b64 at; mad.wide.s32 at, $1, {row_bytes}, $0; mad.wide.s32 at, $2, 1, at; "
+    whole = row_bytes // 128 * 128
+    for byte in range(0, whole, 128):
+        text += mma.copy(f"$3+{byte}", f"at+{byte}", present="$4")
+    if whole < row_bytes:
+        text += f".reg .b32 left; .reg .pred p; sub.s32 left, {row_bytes - whole}, $2; setp.gt.s32 p, left, 0; "
+        text += "min.s32 left, left, $4; @p " + mma.copy(f"$3+{whole}", f"at+{whole}", present="left")
+    simt.ptx(text, rows, safe, start, target + 16 * chunk, jnp.where(row >= 0, 16, 0))
+
+
+def widen(layout: Format, row: Array, staged: Array, target: Array, chunk: Array) -> None:
+    """From where `start_copy` put a row to the address `target`. Each thread takes 8 of every 64 channels."""
+    staged += _lead(jnp.maximum(row, 0), layout.row_bytes)
+    match layout:
+        case Fp8Rows():
+            narrow, bits, block, scales = layout.fp8_dim, 8, layout.block, layout.scales_offset
+        case MxFp8Rows():
+            narrow, bits, block, scales = layout.dim, 8, layout.block, layout.dim
+        case Fp4Rows():
+            narrow, bits, block, scales = layout.dim, 4, layout.block, layout.dim // 2
+        case _:
+            narrow, bits, block, scales = 0, 8, 64, 0
+
+    text = ".reg .b32 x<4>, codes<2>, scale, e4m3, e2m1; "
+    text += f"mov.b32 e4m3, {E4M3_TO_VALUES}; mov.b32 e2m1, {fp4.TO_VALUES}; "
+    for channel in range(0, layout.dim, 64):
+        if channel < narrow:
+            if channel % block == 0:
+                text += f"ld.shared.u8 scale, [$2+{scales + channel // block}]; " + _widen_scale(bits)
+            text += _widen_values(f"$1+{channel * bits // 8}", bits)
+        else:
+            at = 2 * channel - narrow
+            text += f"ld.shared.v2.b32 {{x0, x1}}, [$3+{at}]; ld.shared.v2.b32 {{x2, x3}}, [$3+{at + 8}]; "
+        text += f"st.shared.v4.b32 [$0+{2 * channel}], {mma.vector(PAIRS)}; "
+    scale_of_chunk = chunk >> (block // 8).bit_length() - 1
+    simt.ptx(text, target + 16 * chunk, staged + bits * chunk, staged + scale_of_chunk, staged + 16 * chunk)
+
+
+def _widen_scale(bits: int) -> str:
+    """FP8 values have an E8M0 scale, and FP4 values an E4M3 one."""
+    if bits == 8:
+        return "mul.lo.u32 scale, scale, 0x00800080; "
+    return "mul.lo.u32 scale, scale, 0x00100010; " + mul_bf16x2("scale", "scale", "e4m3")
+
+
+def _widen_values(address: str, bits: int) -> str:
+    if bits == 4:
+        text = f"ld.shared.b32 codes0, [{address}]; " + fp4.widened("codes0", PAIRS)
+    else:
+        text = f"ld.shared.v2.b32 {{codes0, codes1}}, [{address}]; "
+        for i, x in enumerate(PAIRS):
+            text += f"prmt.b32 {x}, codes{i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
+            text += f"shl.b32 {x}, {x}, 4; and.b32 {x}, {x}, 0x87F087F0; "
+    unit = "e2m1" if bits == 4 else "e4m3"
+    return text + "".join(mul_bf16x2(x, x, unit) + mul_bf16x2(x, x, "scale") for x in PAIRS)
+
+
+def write_row(out: Ref, row: Array, source: Array, chunk: Array, where: Array) -> None:
+    """The reverse of `start_copy`, for bfloat16."""
+    row_bytes = 2 * out.shape[1]
+    text = f".reg .b32 x<4>; .reg .b64 at; mad.wide.s32 at, $1, {row_bytes}, $0; mad.wide.s32 at, $2, 1, at; "
+    for byte in range(0, row_bytes, 128):
+        text += f"ld.shared.v4.b32 {mma.vector(PAIRS)}, [$3+{byte}]; "
+        text += f"@$4 st.global.v4.b32 [at+{byte}], {mma.vector(PAIRS)}; "
+    simt.ptx(text, out, row, 16 * chunk, source + 16 * chunk, where)
