@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.rows import Rows
-from pallas_kernels.sparse_attention import reference, sm90, sm90_backward, tpu, xla
+from pallas_kernels.sparse_attention import reference, sm80, sm90, sm90_backward, tpu, xla
 from pallas_kernels.sparse_attention.source import Source
 
 
@@ -21,6 +21,12 @@ def _on_sm90(q: Array, sources: Sequence[Source], *args: Any, interpret: bool) -
     return out[:, :heads], jax.nn.logsumexp(merge.log_totals[..., :heads], axis=0)
 
 
+def _on_sm80(*args: Any) -> tuple[Array, Array]:
+    merge = sm80.launch_unmerged(*args)
+    out = merge.parts[0] if len(merge.parts) == 1 else Rows(merge, "gpu").array()
+    return out, jax.nn.logsumexp(merge.log_totals, axis=0)
+
+
 def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
     """The kernel keeps no log-sum-exp, so XLA scores the rows again, and mixes a single channel."""
     return tpu.attend(*args, interpret=interpret), xla.attend_with_lse(*args[:-1], 1)[1]
@@ -29,6 +35,7 @@ def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
 ATTEND = Op(
     "sparse_attention",
     Implementation("sm90", sm90.attend, sm90.unsupported_reason, interpretable=True),
+    Implementation("sm80", sm80.attend, sm90.unsupported_reason),
     Implementation("tpu", tpu.attend, tpu.unsupported_reason, interpretable=True),
     Implementation("xla", xla.attend),
     Implementation("reference", reference.attend),
@@ -36,6 +43,7 @@ ATTEND = Op(
 ATTEND_WITH_LSE = Op(
     "sparse_attention",
     Implementation("sm90", _on_sm90, sm90.unsupported_reason, interpretable=True),
+    Implementation("sm80", _on_sm80, sm90.unsupported_reason),
     Implementation("tpu", _on_tpu, tpu.unsupported_reason, interpretable=True),
     Implementation("xla", xla.attend_with_lse),
     Implementation("reference", reference.attend_with_lse),

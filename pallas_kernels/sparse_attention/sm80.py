@@ -262,12 +262,14 @@ def _finish_copies() -> None:
     simt.sync_block()
 
 
-def attend(
-    q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int, unmerged: bool = False
-) -> Array | Merge:
-    """With `unmerged`, even one block's result comes with the logarithms of its softmax's totals."""
+def attend(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Array | Merge:
     plan = _plan(*q.shape[:2], sources)
-    return launch_kernel(q, list(sources), sink, scale, value_dim, plan, unmerged or plan.splits > 1)
+    return launch_kernel(q, list(sources), sink, scale, value_dim, plan, plan.splits > 1)
+
+
+def launch_unmerged(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Merge:
+    """Even one block's result comes with the logarithms of its softmax's totals."""
+    return launch_kernel(q, list(sources), sink, scale, value_dim, _plan(*q.shape[:2], sources), True)
 
 
 @partial(jax.jit, static_argnames=("scale", "value_dim", "plan", "unmerged"))
