@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import IO
 
 from checkpoints_convert.converted import MANIFEST, UNFINISHED, WEIGHTS, check_path, read_manifest
 from checkpoints_convert.files import CONFIG, companions
@@ -35,6 +36,18 @@ def check_apart(folder: Path, source: Path, files: Iterable[Path] = ()) -> None:
     ours, theirs = folder.resolve(), source.resolve()
     if ours.is_relative_to(theirs) or any(path.resolve().is_relative_to(ours) for path in (source, *files)):
         raise ValueError(f"{folder} overlaps the source {source}, which is never written to; choose another")
+
+
+@contextmanager
+def locked(path: Path, folder: Path) -> Iterator[IO[str]]:
+    """Opens a file in the staging folder of `folder`, which no other run can then take."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is writing to {folder}") from None
+        yield file
 
 
 class Destination:
@@ -73,12 +86,7 @@ class Destination:
     def claimed(self, plan: str, force: bool) -> Iterator[None]:
         """Hold the staging folder against other runs. What an earlier run with the same `plan` wrote is kept."""
         self.check_ours(force)  # Again, since fetching the source may have taken hours.
-        self.staging.mkdir(parents=True, exist_ok=True)
-        with (self.staging / PLAN).open("a+") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"another conversion is writing to {self.folder}") from None
+        with locked(self.staging / PLAN, self.folder) as file:
             file.seek(0)
             if (earlier := file.read()) not in ("", plan) and not force:
                 raise ValueError(

@@ -1,13 +1,12 @@
 """Writes a Hugging Face folder. It grows in a subfolder, and config.json, without which nothing loads, comes last."""
 
-import fcntl
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from checkpoints_convert import converted, shards
-from checkpoints_convert.destination import HARMLESS, checkpoint_paths, local_folder, remove, set_aside
+from checkpoints_convert.destination import HARMLESS, checkpoint_paths, local_folder, locked, remove, set_aside
 from checkpoints_convert.files import CONFIG, check_space
 from checkpoints_convert.shard_writer import write_file, write_shards
 from checkpoints_convert.tensors import Tensor, progress_bar
@@ -74,12 +73,7 @@ class Export:
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:
-        self._staging.mkdir(parents=True, exist_ok=True)
-        with (self._staging / LOCK).open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"another run is writing to {self.folder}") from None
+        with locked(self._staging / LOCK, self.folder):
             self._move_in()  # What a killed run had ready may be the only weights.
             self._empty_staging()
             try:

@@ -1,14 +1,13 @@
 """DeepSeek-V4.1's geometry: which layers keep compressed KV, which select from it, and which only read."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from dsa_jax.config.engram import EngramConfig, read_engrams
 from dsa_jax.config.fields import Fields
 from dsa_jax.config.model import V4Config
-from dsa_jax.config.rope import v4_ropes
-from dsa_jax.config.sections import read_common, read_drafter, read_dspark, read_indexer, read_moe
+from dsa_jax.config.sections import read_v4_common
 from pallas_kernels.scaled_rows import Fp4Keys
 from pallas_kernels.two_level import Blocks
 
@@ -65,46 +64,23 @@ class V41Config(V4Config):
 
 
 def parse(fields: Fields) -> V41Config:
-    common = read_common(fields)
-    layers = common["num_layers"]
-    heads = common["heads"]
-    for key in "num_key_value_heads", "n_shared_experts", "n_group", "topk_group":
-        fields.choice(key, 1)
-    head_dim = fields.integer("head_dim")
-    if head_dim % 32:
-        fields.refuse("head_dim", "must be a multiple of 32, the channels under one scale")
     fields.choice("index_head_dim", *range(Fp4Keys.most_channels, 0, -Fp4Keys.block))
-    groups = fields.integer("o_groups")
-    if heads * head_dim % groups:
-        fields.refuse("o_groups", f"must divide num_attention_heads x head_dim = {heads} x {head_dim}")
-    rope, compress_rope = v4_ropes(fields, head_dim)
+    common = read_v4_common(fields, "sqrtsoftplus", taps_outputs=False)
+    layers = common["num_layers"]
+    if common["head_dim"] % 32:
+        fields.refuse("head_dim", "must be a multiple of 32, the channels under one scale")
     ratios = fields.per_layer("compress_ratios", layers, {0: 0, 1: 1, 2: 2})
     indexers = _layer_ids(fields, "index_source_layer_ids", layers)
     candidate_layer = fields.integer("candidate_source_layer_id", least=-1)
-    moe = replace(read_moe(fields, "sqrtsoftplus"), swiglu_limit=fields.number("swiglu_limit"))
     config = V41Config(
         **common,
-        rope=rope,
-        moe=moe,
-        q_rank=fields.integer("q_lora_rank"),
-        head_dim=head_dim,
-        window=fields.integer("sliding_window"),
         ratios=ratios,
         sources=_layer_ids(fields, "kv_source_layer_ids", layers),
         shared_indexers=tuple(ratio > 0 and layer not in indexers for layer, ratio in enumerate(ratios)),
         candidate_layer=candidate_layer if 0 <= candidate_layer < layers else None,
         blocks=Blocks(fields.integer("candidate_block_size"), fields.integer("candidate_topk_blocks")),
-        compress_rope=compress_rope,
-        indexer=read_indexer(fields, compress_rope),
-        output_groups=groups,
-        output_rank=fields.integer("o_lora_rank"),
-        streams=fields.integer("hc_mult"),
-        sinkhorn_rounds=fields.integer("hc_sinkhorn_iters"),
-        hc_eps=fields.number("hc_eps"),
         hash_layers=(False,) * layers,
         engrams=read_engrams(fields, _layer_ids(fields, "engram_layer_ids", layers), common["vocab_size"]),
-        drafter=read_drafter(fields),
-        dspark=read_dspark(fields, layers, moe, taps_outputs=False),
     )
     _check_sources(fields, config, indexers)
     if config.candidate_layer is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dsa_jax.config.fields import Fields
 from dsa_jax.config.model import Drafter, DSparkConfig, IndexerConfig, MoeConfig, RopeConfig
+from dsa_jax.config.rope import v4_ropes
 
 
 def read_common(fields: Fields, *, may_tie: bool = False) -> dict[str, Any]:
@@ -27,6 +28,36 @@ def read_common(fields: Fields, *, may_tie: bool = False) -> dict[str, Any]:
         "max_positions": fields.integer("max_position_embeddings"),
         "eos_token_ids": fields.token_ids("eos_token_id"),
         "tied_embeddings": fields.choice("tie_word_embeddings", False, True),
+    }
+
+
+def read_v4_common(fields: Fields, *scorings: str, taps_outputs: bool) -> dict[str, Any]:
+    """Keywords for a `V4Config`, but for those that give each layer its kind."""
+    common = read_common(fields)
+    heads = common["heads"]
+    for key in "num_key_value_heads", "n_shared_experts", "n_group", "topk_group":
+        fields.choice(key, 1)
+    head_dim = fields.integer("head_dim")
+    groups = fields.integer("o_groups")
+    if heads * head_dim % groups:
+        fields.refuse("o_groups", f"must divide num_attention_heads x head_dim = {heads} x {head_dim}")
+    rope, compress_rope = v4_ropes(fields, head_dim)
+    moe = replace(read_moe(fields, *scorings), swiglu_limit=fields.number("swiglu_limit"))
+    return common | {
+        "rope": rope,
+        "moe": moe,
+        "q_rank": fields.integer("q_lora_rank"),
+        "head_dim": head_dim,
+        "window": fields.integer("sliding_window"),
+        "compress_rope": compress_rope,
+        "indexer": read_indexer(fields, compress_rope),
+        "output_groups": groups,
+        "output_rank": fields.integer("o_lora_rank"),
+        "streams": fields.integer("hc_mult"),
+        "sinkhorn_rounds": fields.integer("hc_sinkhorn_iters"),
+        "hc_eps": fields.number("hc_eps"),
+        "drafter": read_drafter(fields),
+        "dspark": read_dspark(fields, common["num_layers"], moe, taps_outputs=taps_outputs),
     }
 
 

@@ -13,8 +13,7 @@ from dsa_jax.attention.backend import AttentionBackend
 from dsa_jax.config.fields import Fields
 from dsa_jax.config.index_cache import v4_shared
 from dsa_jax.config.model import V4Config
-from dsa_jax.config.rope import v4_ropes
-from dsa_jax.config.sections import read_common, read_drafter, read_dspark, read_indexer, read_mlp_kinds, read_moe
+from dsa_jax.config.sections import read_mlp_kinds, read_v4_common
 from dsa_jax.distributed.mesh import Parallel
 from dsa_jax.layers.compressed_attention import CompressedAttention
 from dsa_jax.layers.dspark import DSpark
@@ -32,37 +31,14 @@ RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_com
 
 
 def parse(fields: Fields) -> V4Config:
-    common = read_common(fields)
+    common = read_v4_common(fields, "sqrtsoftplus", "sigmoid", taps_outputs=True)
     layers = common["num_layers"]
-    heads = common["heads"]
-    for key in "num_key_value_heads", "n_shared_experts", "n_group", "topk_group":
-        fields.choice(key, 1)
     ratios = _ratios(fields, layers)
-    head_dim = fields.integer("head_dim")
-    groups = fields.integer("o_groups")
-    if heads * head_dim % groups:
-        fields.refuse("o_groups", f"must divide num_attention_heads x head_dim = {heads} x {head_dim}")
-    rope, compress_rope = v4_ropes(fields, head_dim)
-    moe = replace(read_moe(fields, "sqrtsoftplus", "sigmoid"), swiglu_limit=fields.number("swiglu_limit"))
     return V4Config(
         **common,
-        rope=rope,
-        moe=moe,
-        q_rank=fields.integer("q_lora_rank"),
-        head_dim=head_dim,
-        window=fields.integer("sliding_window"),
         ratios=ratios,
         shared_indexers=v4_shared(fields, ratios, _stored_c4_layers(fields, common["stored_layers"])),
-        compress_rope=compress_rope,
-        indexer=read_indexer(fields, compress_rope),
-        output_groups=groups,
-        output_rank=fields.integer("o_lora_rank"),
-        streams=fields.integer("hc_mult"),
-        sinkhorn_rounds=fields.integer("hc_sinkhorn_iters"),
-        hc_eps=fields.number("hc_eps"),
         hash_layers=read_mlp_kinds(fields, layers, "num_hash_layers", "hash_moe", "moe"),
-        drafter=read_drafter(fields),
-        dspark=read_dspark(fields, layers, moe, taps_outputs=True),
     )
 
 

@@ -343,4 +343,4 @@ def test_a_source_that_changed_is_not_resumed(tmp_path, monkeypatch):
 
 def test_two_runs_cannot_share_a_destination(tmp_path):
     with Destination(tmp_path).claimed("a plan", force=False):
-        assert "another conversion is writing" in failure(V32, tmp_path, "--force")
+        assert "another run is writing" in failure(V32, tmp_path, "--force")
