@@ -75,6 +75,17 @@ GPUS = {  # That can be assumed.
 }
 
 
+def most_alike(gpu: Gpu) -> str:
+    """The one of `GPUS` whose generation, and then size, is nearest."""
+
+    def distance(name: str) -> list[int]:
+        known = GPUS[name]
+        versions = [abs(a - b) for a, b in zip(known.compute_capability, gpu.compute_capability, strict=True)]
+        return [*versions, abs(known.multiprocessors - gpu.multiprocessors)]
+
+    return min(GPUS, key=distance)
+
+
 def compute_capability(device: Any) -> tuple[int, int]:
     """Zeros for what is not NVIDIA's: AMD's are named like "gfx942"."""
     found = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))

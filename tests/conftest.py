@@ -35,11 +35,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --slow")
     if item.get_closest_marker("ci") and not (item.config.getoption("--ci") or item.config.getoption("--slow")):
         pytest.skip("needs --ci")
+    for mark in item.iter_markers("gpu"):
+        from pallas_kernels import dispatch  # JAX must not be imported before the settings above.
+
+        if reason := dispatch.gpu_unsupported_reason():
+            pytest.skip(reason)
+        if mark.kwargs.get("hopper") and not dispatch.gpu().is_hopper:
+            pytest.skip("needs a Hopper GPU")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: more cases of something that the default run already covers")
     config.addinivalue_line("markers", "ci: guards what users deploy, but takes too long for the default run")
+    config.addinivalue_line("markers", "gpu(hopper=False): needs a GPU that has kernels, or one of Hopper's")
 
 
 @pytest.fixture(scope="session")

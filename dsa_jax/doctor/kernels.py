@@ -79,7 +79,8 @@ def _measure_limits(side: int) -> Outcome:
         flops = 2e6 * side**3 / _microseconds(multiply)
     except Exception as error:
         return Outcome("skipped", f"nothing will be timed: {one_line(error)}")
-    limits = Limits(bandwidth, flops, 2 * flops if dispatch.gpu_targets() else flops)  # Only those multiply in FP8.
+    in_fp8 = dispatch.gpu_targets() and dispatch.gpu().has_fp8
+    limits = Limits(bandwidth, flops, 2 * flops if in_fp8 else flops)
     return judge(
         True,
         f"a copy moves {bandwidth / 1e9:,.0f} GB/s, and a matmul does {flops / 1e12:.3g} TFLOP/s",

@@ -9,7 +9,8 @@ from dsa_jax.config.options import Options
 from dsa_jax.distributed.mesh import Parallel, divisors
 from dsa_jax.models.traffic import Traffic
 from pallas_kernels.common.arrays import round_up
-from pallas_kernels.dispatch import gpu_unsupported_reason, on_tpu, tpu_generation
+from pallas_kernels.dispatch import gpu, gpu_unsupported_reason, on_tpu, tpu_generation
+from pallas_kernels.gpus import most_alike
 
 LINKED_GPUS = 8  # The most that one board's switches join.
 WHOLE_TILE = 256  # An expert cut otherwise loses the GPU's FP4 decode kernel, and is padded at every call on a TPU.
@@ -59,7 +60,7 @@ def _chip_with_kernels(options: Options) -> Chip | None:
         return None
     if generation := tpu_generation():
         return CHIPS.get(generation)
-    return None if gpu_unsupported_reason() else CHIPS["h100"]  # An H200 computes and sends as fast.
+    return None if gpu_unsupported_reason() else CHIPS[most_alike(gpu())]
 
 
 def _with_links(options: Options) -> Parallel:

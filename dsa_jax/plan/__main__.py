@@ -69,10 +69,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Say whether a model fits some chips, from its config alone.",
         epilog="It takes the server's flags too (python -m dsa_jax.serve --help). With none that sizes the mesh, "
         "it chooses a layout of all the chips.",
-        usage="%(prog)s --model DIR_OR_ID --topology CHIP:SHAPE [--json] [--compile-layers N] [server flags]",
+        usage="%(prog)s --model DIR_OR_ID --topology CHIP:SHAPE [options] [server flags]",
         allow_abbrev=False,
     )
     parser.add_argument("--topology", required=True, help=f"such as v6e:4x4 or h100:8; chips are {', '.join(CHIPS)}")
+    parser.add_argument("--device-memory", type=float, metavar="GIB", help="each device's, if not the chip's usual")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--compile-layers", type=int, metavar="N", help="for a TPU: the first N, or 0 (default: all)")
     own, rest = parser.parse_known_args(argv)
@@ -81,7 +82,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--model is required: a folder with config.json, or a hub id")
     given = {option.name: value for option in fields(Options) if (value := getattr(flags, option.name)) is not None}
     transfers = flags.disaggregation_mode != "null"
-    result = plan(flags.model, own.topology, compile_layers=own.compile_layers, transfers=transfers, **given)
+    result = plan(
+        flags.model,
+        own.topology,
+        device_memory=own.device_memory,
+        compile_layers=own.compile_layers,
+        transfers=transfers,
+        **given,
+    )
     print(json.dumps(asdict(result), indent=2) if own.json else "\n".join(describe(result)))
 
 

@@ -3,31 +3,46 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
 from jax.experimental import topologies
 
-from dsa_jax.config.checks import refuse
-from dsa_jax.config.chips import CHIPS, Chip
+from dsa_jax.config.checks import check_number, refuse
+from dsa_jax.config.chips import CHIPS, GIB, Chip
 from dsa_jax.worker.device_memory import DeviceMemory, idle_card
 from pallas_kernels.dispatch import TPUS
 
 MOST_CHIPS = 256
+MOST_GIB = 4096
+
+
+def _from_cloud_name(text: str) -> str:
+    """Colab and Google Cloud call a flat slice by its number of chips, as in "v6e-1"."""
+    found = re.fullmatch(r"(v5e|v6e)-([0-9]+)", text)
+    if not found:
+        return text
+    slices = {str(usual.chips): str(usual) for usual in Topology(found[1], "1x1").usual()}
+    if found[2] not in slices:
+        refuse("topology", text, f"a slice of {', '.join(slices)} chips")
+    return slices[found[2]]
 
 
 @dataclass(frozen=True)
 class Topology:
     kind: str
     shape: str
+    device_gib: float | None = None  # In place of the chip's own memory.
 
     @classmethod
-    def parse(cls, text: str) -> "Topology":
-        kind, _, shape = str(text).lower().partition(":")
+    def parse(cls, text: str, device_gib: float | None = None) -> "Topology":
+        kind, _, shape = _from_cloud_name(str(text).lower()).partition(":")
         if kind not in CHIPS:
             refuse("topology", text, f"CHIP:SHAPE, such as 'v6e:4x4' or 'h100:8', where CHIP is {', '.join(CHIPS)}")
-        topology = cls(kind, shape)
+        if device_gib is not None:
+            check_number("device_memory", device_gib, 1, MOST_GIB)
+        topology = cls(kind, shape, device_gib)
         usual = CHIPS[kind].shapes
         if not re.fullmatch("x".join([r"[1-9][0-9]{0,5}"] * len(usual[0].split("x"))), shape):
             refuse("topology", text, f"a shape such as '{kind}:{usual[3]}'")
@@ -42,7 +57,8 @@ class Topology:
 
     @property
     def chip(self) -> Chip:
-        return CHIPS[self.kind]
+        chip = CHIPS[self.kind]
+        return chip._replace(memory=self.device_gib * GIB) if self.device_gib else chip
 
     @property
     def tpu(self) -> bool:
@@ -68,7 +84,7 @@ class Topology:
         return idle_card(total, mesh_devices)
 
     def usual(self) -> list["Topology"]:
-        return [Topology(self.kind, shape) for shape in self.chip.shapes]
+        return [replace(self, shape=shape) for shape in self.chip.shapes]
 
     def compile_only_devices(self) -> list[Any]:
         if not find_spec("libtpu"):

@@ -73,21 +73,22 @@ def plan(
     model: str | os.PathLike,
     topology: str,
     *,
+    device_memory: float | None = None,
     compile_layers: int | None = None,
     transfers: bool = False,
     **options: Any,
 ) -> Plan:
     """`options` are those of `LLM`. If none describes the mesh, a layout of all the chips is chosen.
 
-    For a TPU it compiles every layer, or only the first `compile_layers`, which may be 0. `transfers` counts the
-    KV chunks of a prefill or decode server.
+    `device_memory` is each device's, in GiB, if it is not the chip's usual. For a TPU it compiles every layer, or only
+    the first `compile_layers`, which may be 0. `transfers` counts the KV chunks of a prefill or decode server.
     """
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Before JAX can load libtpu, which would ask a cloud service where it is.
     options = translate_keywords(options, model)
     laid_out = options.keys() & set(MESH_OPTIONS)
     if not laid_out:  # Hosts can only be checked against a mesh.
         options = {name: value for name, value in options.items() if name not in HOST_OPTIONS}
-    target = Topology.parse(topology)
+    target = Topology.parse(topology, device_memory)
     asked = Options(**options)
     if compile_layers is not None:
         check_integer("compile_layers", compile_layers, 0)

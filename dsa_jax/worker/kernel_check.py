@@ -68,8 +68,8 @@ def _record_of(key: str, device: Any) -> Path | None:
 
 
 def _failure(named: NamedCase) -> str | None:
-    case = named.build()
     try:
+        case = named.build()  # A card may be unable to read the host's memory.
         with dispatch.only(named.op):
             traced, choices = case.trace("auto")
         if all(choice.backend == "xla" for choice in choices):

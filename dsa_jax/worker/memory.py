@@ -57,7 +57,8 @@ def _fixed_scratch_bytes(model: Model, caches: list[Cache], limits: SchedulerCon
     tiles = 2 * SCORE_BYTES  # Scores and top-k's work on them, or the XLA paths' tiles.
     quantised = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.quantised)
     expanded = 4 * max((math.prod(m.shape[-2:]) for m in quantised), default=0)  # Some are expanded at use.
-    return logits + 2 * joined_ring + copied_states + tiles + expanded + 8 * SELECTION_BYTES
+    selections = 8 * SELECTION_BYTES if model.config.indexer else 0
+    return logits + 2 * joined_ring + copied_states + tiles + expanded + selections
 
 
 def plan(model: Model, options: Options, memory: DeviceMemory, transfers: bool = False) -> SchedulerConfig:

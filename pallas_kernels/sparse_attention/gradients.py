@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.transforms import alike, opaque
-from pallas_kernels.dispatch import Backend
+from pallas_kernels.dispatch import Backend, gpu
 from pallas_kernels.rows import Rows
 from pallas_kernels.sparse_attention.implementations import ATTEND, ATTEND_WITH_LSE, BACKWARD
 from pallas_kernels.sparse_attention.source import Source
@@ -59,7 +59,8 @@ def _backward(options: Options, saved: tuple, cotangents: Results) -> tuple:
     delta = (out.astype(jnp.float32) * d_out).sum(2)
     if d_lse is not None:
         delta -= d_lse
-    kernel = partial(BACKWARD, backend=options.backend, interpret=options.interpret)
+    has_no_kernel = options.backend == "gpu" and not gpu().is_hopper
+    kernel = partial(BACKWARD, backend="xla" if has_no_kernel else options.backend, interpret=options.interpret)
     d_q, d_rows = opaque(lambda *arrays: kernel(*arrays, options.scale), q, source, lse, d_out, delta)
     d_sink = None if sink is None else -(jnp.exp(sink - lse) * delta).sum(0)
     return d_q, replace(source, rows=d_rows.astype(source.rows.dtype), indices=None, lengths=None), d_sink

@@ -1,4 +1,4 @@
-"""The doctor and the start-up check on a Hopper GPU. With none, `--slow` lowers their cases for GPUs and TPUs."""
+"""The doctor and the start-up check on a GPU. With none, `--slow` lowers their cases for GPUs and TPUs."""
 
 from functools import partial
 
@@ -14,13 +14,15 @@ from dsa_jax.presets import PRESETS
 from dsa_jax.worker import kernel_check
 from dsa_jax.worker.kernel_cases import kernel_cases
 from pallas_kernels import dispatch
-from tests.kernels.backends import needs_hopper
+from tests.kernels.backends import needs_gpu
 from tests.support import faults
 from tests.support.doctor import doctor, skip_engines
 from tests.support.gpu_compiler import compile_for_h100, compile_lowered, h100s, needs_cuda_plugin
 from tests.support.reference_models import FIXTURES
 
 SCALES = {"doctor": kernels.ON_ACCELERATOR, "start-up": kernel_check.SMALL}
+# Those with a kernel on this GPU.
+OPS = [op for op in faults.GPU_OPS if dispatch.gpu().is_hopper or op != "sparse_attention_backward"]
 
 
 def model_with(op):
@@ -28,17 +30,17 @@ def model_with(op):
     return "GLM-5.3-Flash" if op.startswith("kda") else "DeepSeek-V4-Flash"
 
 
-@needs_hopper
+@needs_gpu
 def test_the_doctor_passes(capsys):
     failed, report = doctor(capsys)
     assert failed == {}
     timed = [check for check in report["checks"] if "floor_us" in check]
     assert {check["op"] for check in timed} == faults.GPU_OPS.keys()
-    assert all(check["detail"].startswith("Pallas") for check in timed)
+    assert {check["op"] for check in timed if not check["detail"].startswith("Pallas")} == faults.GPU_OPS.keys() - OPS
 
 
-@needs_hopper
-@pytest.mark.parametrize("op", faults.GPU_OPS)
+@needs_gpu
+@pytest.mark.parametrize("op", OPS)
 def test_the_doctor_names_a_broken_kernel(monkeypatch, capsys, op):
     skip_engines(monkeypatch)
     monkeypatch.setattr(kernels, "MODELS", {model_with(op): (op,)})
@@ -47,10 +49,10 @@ def test_the_doctor_names_a_broken_kernel(monkeypatch, capsys, op):
     assert {name.split()[0] for name in failed} == {op}
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize(
     ("name", "op"),
-    [*((name, None) for name in kernels.MODELS), *((model_with(op), op) for op in faults.GPU_OPS)],
+    [*((name, None) for name in kernels.MODELS), *((model_with(op), op) for op in OPS)],
 )
 def test_the_start_up_check_rejects_only_a_broken_kernel(monkeypatch, name, op):
     faults.forget_checks(monkeypatch)

@@ -14,14 +14,12 @@ from pallas_kernels.checks import attention, fused, scaled_rows
 from pallas_kernels.checks.attention import Entries, Queries
 from pallas_kernels.checks.two_level import two_level_case
 from pallas_kernels.common.paging import Pages
-from pallas_kernels.dispatch import gpu_unsupported_reason
 from pallas_kernels.host_rows import HostTable, read_rows
 from pallas_kernels.scaled_rows import Fp4Keys, Fp4Rows, MxFp8Rows
 from pallas_kernels.two_level import Blocks, select_two_level
 from tests.gpu.test_compile import ALLOWED_SPILLS
+from tests.kernels.backends import needs_gpu
 from tests.support.gpu_compiler import compile_for_h100, needs_cuda_plugin
-
-needs_hopper = pytest.mark.skipif(bool(gpu_unsupported_reason()), reason="needs a Hopper GPU")
 
 KEYS = Fp4Keys(128)
 BLOCKS = Blocks(8, 96)
@@ -69,7 +67,7 @@ def test_it_compiles_with_no_spills(name):
     assert [(kernel, size) for kernel, size in compiled.spills if size > ALLOWED_SPILLS.get(kernel, 0)] == []
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_its_reference(name):
     case = CASES[name]()
@@ -78,7 +76,7 @@ def test_it_matches_its_reference(name):
     assert case.error(case.compile(traced)()) <= case.tolerance
 
 
-@needs_hopper
+@needs_gpu
 def test_a_step_with_a_chunk_and_decoding_requests_selects_exactly():
     """Products of small whole numbers are exact, so both kernels must break every tie as the reference does."""
     rng = np.random.default_rng(0)
@@ -100,13 +98,13 @@ def test_a_step_with_a_chunk_and_decoding_requests_selects_exactly():
     np.testing.assert_equal(*jax.device_get([both_levels(backend, q, keys) for backend in ("gpu", "reference")]))
 
 
-@needs_hopper
+@needs_gpu
 def test_the_gpu_reads_what_the_host_would_send():
     case = scaled_rows.host_rows_case(160, partial(page_lock, ordinal=0))
     assert case.error(case.compile(case.trace("gpu")[0])()) == 0
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize(("offset", "width"), [(0, 256), (4099, 256), (6, 8)])
 def test_the_gpu_reads_a_mapped_file(tmp_path, offset, width):
     rng = np.random.default_rng(0)

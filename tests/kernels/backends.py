@@ -8,15 +8,17 @@ from pallas_kernels.dispatch import gpu_unsupported_reason, tpu_generation
 from pallas_kernels.formats import for_tpu
 from tests.support.marks import slow
 
-ON_HOPPER = gpu_unsupported_reason() is None
-needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+ON_GPU = gpu_unsupported_reason() is None
+needs_gpu = pytest.mark.gpu
+needs_hopper = pytest.mark.gpu
+only_on_hopper = pytest.mark.gpu(hopper=True)
 
-GPU = {"backend": "gpu", "interpret": not ON_HOPPER}
+GPU = {"backend": "gpu", "interpret": not ON_GPU}
 TPU = {"backend": "tpu", "interpret": not tpu_generation()}
 PLAIN = [pytest.param({"backend": name}, id=name) for name in ("reference", "xla")]
 every_backend = pytest.mark.parametrize("how", [*PLAIN, pytest.param(GPU, id="gpu"), pytest.param(TPU, id="tpu")])
 # For GPU kernels that cannot be interpreted.
-_COMPILED = [*PLAIN, pytest.param(GPU, id="gpu", marks=needs_hopper)]
+_COMPILED = [*PLAIN, pytest.param(GPU, id="gpu", marks=needs_gpu)]
 compiled_gpu = pytest.mark.parametrize("how", [*_COMPILED, pytest.param(TPU, id="tpu")])
 # For large cases, over which the reference and the TPU interpreter take long.
 _LARGE = [slow({"backend": "reference"}, id="reference"), *_COMPILED[1:], slow(TPU, id="tpu")]

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, gpus
 from pallas_kernels.common.implementations import Implementation, Op
+from pallas_kernels.common.launch import launch
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer import select
@@ -41,6 +43,7 @@ def install_gpu(monkeypatch):
         ("9.0", Q, "gpu", "Hopper"),
         ("9.0", Q[:, :5], "gpu", "Hopper"),
         ("9.0", Q.astype(np.float32), "xla", "float32"),
+        ("gfx942", Q, "xla", "need an NVIDIA GPU"),
         ("7.5", Q, "xla", "from Ampere on, and the device is some GPU"),
     ],
 )
@@ -65,6 +68,54 @@ def test_a_gpu_takes_the_first_kernel_that_it_can_run(install_gpu, compute_capab
         Implementation("xla", lambda size: "xla"),
     )
     assert op(size, backend="auto") == expected
+
+
+@pytest.mark.parametrize(("card", "expected"), [("a100", "large"), ("b200", "large"), ("rtx5090", "small")])
+def test_a_kernel_is_offered_only_where_its_shared_memory_fits(card, expected):
+    op = Op(
+        "example",
+        Implementation("sm90", lambda: "Hopper's"),
+        Implementation("sm80", lambda: "large", shared_bytes=128 * 1024),
+        Implementation("sm80", lambda: "small"),
+        Implementation("xla", lambda: "xla"),
+    )
+    with dispatch.assume(card):
+        assert op(backend="auto") == expected
+
+
+def test_a_kernel_that_takes_too_much_shared_memory_is_named():
+    def greedy(x, out, scratch):
+        pass
+
+    def run():
+        return launch(greedy, KV, out_type=jax.typeof(KV), blocks=1, scratch_types=[plgpu.SMEM((25600,), jnp.int32)])
+
+    with dispatch.assume("rtx4090"), pytest.raises(ValueError, match="greedy needs 102400 bytes.* 101376"):
+        jax.eval_shape(run)
+
+
+@pytest.mark.parametrize(("forced", "has_fp8"), [("sm80", False), ("sm89", True)])
+def test_a_hopper_can_be_held_to_the_portable_kernels(monkeypatch, install_gpu, forced, has_fp8):
+    install_gpu("9.0", core_count=114)
+    monkeypatch.setattr(gpus, "FORCED", forced)
+    gpu = dispatch.gpu()
+    assert (gpu.targets, gpu.multiprocessors, gpu.shared_bytes) == (["sm80"], 114, 101376)
+    assert (gpu.has_fp8, gpu.has_clusters, gpu.has_bf16_arithmetic) == (has_fp8, False, False)
+
+
+@pytest.mark.parametrize(
+    ("compute_capability", "core_count", "name"),
+    [("9.0", 114, "h100"), ("9.0", 78, "h20"), ("8.6", 82, "rtx4090"), ("10.3", 160, "b200"), ("12.1", 48, "rtx5090")],
+)
+def test_an_unlisted_gpu_is_likened_to_its_kin(install_gpu, compute_capability, core_count, name):
+    install_gpu(compute_capability, core_count)
+    assert gpus.most_alike(dispatch.gpu()) == name
+
+
+def test_gradients_on_the_gpu_back_end_need_no_hopper():
+    with dispatch.assume("a100"), dispatch.record() as choices:
+        jax.eval_shape(jax.grad(lambda q: attention(q, backend="gpu").sum().astype(float)), Q)
+    assert {choice[:2] for choice in choices} >= {("sparse_attention", "gpu"), ("sparse_attention_backward", "xla")}
 
 
 def test_persistent_kernels_have_a_block_for_each_multiprocessor_of_the_device(install_gpu):

@@ -13,7 +13,7 @@ import pallas_kernels as pk
 from pallas_kernels import dispatch, indexer
 from pallas_kernels.formats import FP8
 from pallas_kernels.sparse_attention import xla
-from tests.kernels.backends import GPU, PLAIN, TPU, f64, needs_hopper, relative_error
+from tests.kernels.backends import GPU, PLAIN, TPU, f64, only_on_hopper, relative_error
 from tests.support.marks import slow
 
 SCALE = 0.1
@@ -72,7 +72,7 @@ def test_tiles_of_attention_count_each_token_and_row_once(monkeypatch):
     check_attention({"backend": "xla"}, 7, 3, 10, 6, k=9, dtype="float32", tolerance=1e-5)
 
 
-@needs_hopper
+@only_on_hopper
 @pytest.mark.parametrize(
     ("tokens", "heads", "dim", "value_dim", "k"),
     [(300, 128, 576, 512, 500), (700, 64, 512, 512, 130), (3, 20, 576, 512, 2048), (150, 72, 256, 128, 1)],

@@ -41,6 +41,11 @@ def test_prefill_is_context_parallel_where_that_wins(name, options, wins):
     assert chosen(name, **options).context == ("round-robin-split" if wins else None)
 
 
+def test_cards_on_pcie_do_not_send_their_queries():
+    assert chosen("DeepSeek-V3.2", "l40s", tp_size=8).context is None
+    assert chosen("DeepSeek-V3.2", "h20", tp_size=8).context is not None
+
+
 def test_a_device_without_kernels_keeps_plain_tp(monkeypatch):
     monkeypatch.setattr(dispatch, "gpu_targets", list)
     assert choose(parse_config(PRESETS["DeepSeek-V3.2"]), Options(tp_size=8)) == Parallel(8)

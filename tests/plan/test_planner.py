@@ -20,6 +20,8 @@ from dsa_jax.plan.planner import flags_of
 from dsa_jax.presets import PRESETS
 from dsa_jax.server.args import parse_flags
 from dsa_jax.worker.device_memory import FRACTION_VARIABLES
+from pallas_kernels import dispatch
+from pallas_kernels.gpus import GPUS
 from tests.support.reference_models import FIXTURES
 from tests.support.tpu_compiler import needs_libtpu
 
@@ -243,11 +245,35 @@ def test_every_usual_topology_is_valid_and_they_grow():
         assert devices == sorted(set(devices))
 
 
+def test_every_gpu_that_can_be_planned_for_can_be_assumed():
+    assert CHIPS.keys() == {*dispatch.TPUS, *GPUS}
+
+
+@pytest.mark.parametrize(("name", "topology"), [("v6e-1", "v6e:1x1"), ("V5E-1", "v5e:1x1"), ("v6e-8", "v6e:2x4")])
+def test_a_slice_may_be_named_by_its_chips(name, topology):
+    assert Topology.parse(name) == Topology.parse(topology)
+
+
+@pytest.mark.ci
+def test_a_custom_memory_size_also_decides_the_advice(tmp_path, untraced):
+    """GLM-4.7-Flash has 30 billion weights of two bytes."""
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["GLM-4.7-Flash"]))
+    assert plan(tmp_path, "a100:1").fits
+    small = plan(tmp_path, "a100:1", device_memory=23.5)
+    assert (small.fits, small.smallest_topology) == (False, "a100:8")
+    assert 19 * GIB < small.available_bytes < 23.5 * GIB
+    assert plan(tmp_path, "rtx4090:4", chunked_prefill_size=2048, max_running_requests=16).fits
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--topology v4:2x2x1", "where CHIP is v5e, v5p, v6e, tpu7x, h100, h200"),
-        ("--topology v6e-16", "such as 'v6e:4x4'"),
+        ("--topology v4:2x2x1", "where CHIP is v5e, v5p, v6e, tpu7x, a100, l40s"),
+        ("--topology v6e-3", "a slice of 1, 4, 8, 16"),
+        ("--topology v5p-8", "such as 'v6e:4x4'"),  # Its number counts cores.
+        ("--topology a100:1 --device-memory 0", "device_memory=0.0"),
+        ("--topology a100:1 --device-memory nan", "device_memory=nan"),
+        ("--topology a100:1 --device-memory 42949672960", "a number from 1 to 4096"),
         ("--topology v6e:16", "such as 'v6e:4x4'"),
         ("--topology v5p:4x4", "such as 'v5p:2x4x4'"),
         ("--topology h100:0", "such as 'h100:8'"),
