@@ -26,7 +26,7 @@ from pallas_kernels.common.tiles import ALIGN, Tiles, cut
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, as_one_group, is_weight_only, merge_parts
 from pallas_kernels.matmul import sm90_fp4
-from pallas_kernels.matmul.sm90_decoders import DECODERS, Decoder
+from pallas_kernels.matmul.sm80_decoders import DECODERS, Decoder
 from pallas_kernels.matmul.sm90_walk import Item, Walk
 from pallas_kernels.weight_only import Int4Groups
 
@@ -140,7 +140,8 @@ class _Block:
             stored = pl.ds(step * self.row_bytes, self.row_bytes)
             start(self.weights.values.at[item.group, pl.ds(item.column, shape.columns), stored], smem.weights.at[stage])
             start(self.x.at[pl.ds(item.window, shape.rows), pl.ds(step * shape.depth, shape.depth)], smem.x.at[stage])
-            both = [self.decoder.factors(matrix, jnp.minimum(item.column + i, self.last_output), step) for i in mine]
+            outputs = [jnp.minimum(item.column + i, self.last_output) for i in mine]
+            both = [self.decoder.factors(self.decoder.read(matrix, i, step), i) for i in outputs]
             for output, words in zip(mine, both, strict=True):
                 for i in range(0, len(words), 2):
                     simt.store_shared(self._factors_at(stage, output) + 4 * i * shape.columns, *words[i : i + 2])

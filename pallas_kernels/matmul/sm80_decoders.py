@@ -1,10 +1,10 @@
-"""How each format's values become bfloat16 in registers, for `sm90_decoded`.
+"""How the values of weight-only formats become bfloat16 in registers, for `sm80_kernel` and `sm90_decoded`.
 
-A decoder has two halves. The copying warpgroup turns a step's scales into bfloat16 factors, once for each output.
-The multiplying ones run `pair`, which makes two neighbouring weights from stored words and those factors.
+A decoder has two halves. One thread turns a step's scales into bfloat16 factors, once for each output. Those that
+multiply run `pair`, which makes two neighbouring weights from stored words and those factors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,23 @@ from pallas_kernels.formats import Quantised
 from pallas_kernels.matmul import sm80_fragments as fragments
 from pallas_kernels.weight_only import NVFP4_BLOCK, SYMMETRIC_ZERO, Fp8Channels, Int4Groups, Int8Channels, NvFp4
 
+_MINUS_128 = -0x3D000000  # The bits of that float32.
+
 type Factor = Callable[[int], str]  # Sets the register `f` to two copies of an output's i-th factor in this step.
 
 
-def _read(ref: Ref, offset: Array, count: int) -> list[Array]:
+def times_factor(target: str) -> str:
+    """Sets `target` to `t` times `f`. Ampere has only `fma` in bfloat16."""
+    return f"mov.b32 v, 0x80008000; fma.rn.bf16x2 {target}, t, f, v; "
+
+
+def fp4_bits(words: str) -> str:
+    """Sets `t` to two E2M1 values times 2^-126. The product places all but the low sign, which the shift does."""
+    text = f"prmt.b32 t, {words}, selector; shl.b32 u, t, 12; mul.lo.u32 t, t, 0x40040; "
+    return text + "lop3.b32 t, t, u, 0x81C081C0, 0xA8; "
+
+
+def read_bytes(ref: Ref, offset: Array, count: int) -> list[Array]:
     """`count` bytes, in words. The following steps' scales come to the L2 cache with them."""
     words = max(count // 4, 1)
     at_once = min(words, 4)
@@ -43,10 +56,14 @@ class Decoder:
         """For each output and step."""
         return 0
 
-    def factors(self, matrix: Any, output: Array, step: Array) -> list[Array]:
+    def read(self, matrix: Any, output: Array, step: Array) -> list[Array]:
+        """An output's scales for a step, as they are stored."""
         return []
 
-    def selector(self, quad: Array) -> Array:
+    def factors(self, stored: Sequence[Array], output: Array) -> list[Array]:
+        return []
+
+    def selector(self, quad: Any) -> Any:
         """For `prmt`. A thread's pair is the `quad`-th of each four."""
         raise NotImplementedError
 
@@ -60,7 +77,7 @@ class Decoder:
 
 
 class Int8Decoder(Decoder):
-    def selector(self, quad: Array) -> Array:
+    def selector(self, quad: Any) -> Any:
         return 0x0100 + 0x0202 * quad
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
@@ -68,7 +85,7 @@ class Int8Decoder(Decoder):
 
 
 class Fp8Decoder(Decoder):
-    def selector(self, quad: Array) -> Array:
+    def selector(self, quad: Any) -> Any:
         return 0x9180 + 0x2222 * quad
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
@@ -86,19 +103,18 @@ class NvFp4Decoder(Decoder):
     def factor_words(self) -> int:
         return self.depth // NVFP4_BLOCK // 2
 
-    def factors(self, matrix: Any, output: Array, step: Array) -> list[Array]:
+    def read(self, matrix: Any, output: Array, step: Array) -> list[Array]:
         count = self.depth // NVFP4_BLOCK
-        scales = fragments.from_fp8(_read(matrix.scales, output * matrix.scales.shape[1] + step * count, count))
-        return list(fragments.times_power(scales, jnp.int32(127 + 118)))
+        return read_bytes(matrix.scales, output * matrix.scales.shape[1] + step * count, count)
 
-    def selector(self, quad: Array) -> Array:
+    def factors(self, stored: Sequence[Array], output: Array) -> list[Array]:
+        return list(fragments.times_power(fragments.from_fp8(stored), jnp.int32(127 + 118)))[: self.factor_words]
+
+    def selector(self, quad: Any) -> Any:
         return 0x8440 + 0x1001 * quad  # The byte, two zeros, and its high value's sign.
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
-        # The product places both magnitudes and the high sign, and the shift the low sign.
-        text = f"prmt.b32 t, {words}, selector; shl.b32 u, t, 12; mul.lo.u32 t, t, 0x40040; "
-        text += "lop3.b32 t, t, u, 0x81C081C0, 0xA8; "
-        return text + factor(first_input // NVFP4_BLOCK) + f"mul.rn.bf16x2 {target}, t, f; "
+        return fp4_bits(words) + factor(first_input // NVFP4_BLOCK) + times_factor(target)
 
     def output_scale(self, matrix: Any, output: Array) -> Array:
         outputs_each = matrix.shape[0] // matrix.global_scales.shape[0]  # Gate and up have their own.
@@ -106,7 +122,7 @@ class NvFp4Decoder(Decoder):
 
 
 class Int4Decoder(Decoder):
-    """A code in the last bits of 128.0 is the code plus 128. A group's factors are its scale, and its zero as that."""
+    """A code in the last bits of 128.0 is the code plus 128. A group's factors are its scale, and -128 less its zero."""
 
     @property
     def group(self) -> int:
@@ -116,28 +132,35 @@ class Int4Decoder(Decoder):
     def factor_words(self) -> int:
         return max(self.depth // self.group, 1)
 
-    def factors(self, matrix: Any, output: Array, step: Array) -> list[Array]:
+    def read(self, matrix: Any, output: Array, step: Array) -> list[Array]:
         count = self.factor_words
         groups = matrix.scales.shape[1]
         first = step * count if self.group <= self.depth else lax.div(step, self.group // self.depth)
         size = matrix.scales.dtype.itemsize
-        words = _read(matrix.scales, (output * groups + first) * size, count * size)
-        scales = [_as_float32(words[i * size // 4], i % 2, matrix.scales.dtype) for i in range(count)]
+        scales = read_bytes(matrix.scales, (output * groups + first) * size, count * size)
+        if matrix.zero_points is None:
+            return scales
+        return scales + read_bytes(matrix.zero_points, (output >> 1) * groups + first, count)
+
+    def factors(self, stored: Sequence[Array], output: Array) -> list[Array]:
+        count = self.factor_words
+        dtype = self.weights.scales.dtype
+        scales = [_as_float32(stored[i * dtype.itemsize // 4], i % 2, dtype) for i in range(count)]
         zeros: list[Any] = [jnp.int32(SYMMETRIC_ZERO)] * count
-        if matrix.zero_points is not None:
-            words = _read(matrix.zero_points, (output >> 1) * groups + first, count)
+        if self.weights.zero_points is not None:
+            words = stored[-max(count // 4, 1) :]
             zeros = [(words[i // 4] >> (8 * (i % 4) + 4 * (output & 1))) & 15 for i in range(count)]
-        biased = [lanes.as_float((0x4300 | zero) << 16) for zero in zeros]
+        biased = [lanes.as_float((zero << 16) | _MINUS_128) for zero in zeros]
         return lanes.pack([half for both in zip(scales, biased, strict=True) for half in both])
 
-    def selector(self, quad: Array) -> Array:
+    def selector(self, quad: Any) -> Any:
         return 0x4440 + quad
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
         group = first_input // self.group
         text = f"prmt.b32 t, {words}, selector; mul.lo.u32 t, t, 0x1001; lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA; "
-        text += factor(2 * group + 1) + "sub.rn.bf16x2 t, t, f; "
-        return text + factor(2 * group) + f"mul.rn.bf16x2 {target}, t, f; "
+        text += factor(2 * group + 1) + "mov.b32 v, 0x3F803F80; fma.rn.bf16x2 t, t, v, f; "
+        return text + factor(2 * group) + times_factor(target)
 
     def output_scale(self, matrix: Any, output: Array) -> float:
         return 1.0
@@ -146,7 +169,9 @@ class Int4Decoder(Decoder):
 def _as_float32(word: Array, half: int, dtype: Any) -> Array:
     if dtype == jnp.float32:
         return lanes.as_float(word)
-    text = f".reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.{'f16' if dtype == jnp.float16 else 'bf16'} $0, h{half};"
+    if dtype == jnp.bfloat16:
+        return lanes.as_float(word & -0x10000 if half else word << 16)
+    text = f".reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{half};"
     return simt.ptx(text, word, out=(jnp.float32,), pure=True)[0]
 
 

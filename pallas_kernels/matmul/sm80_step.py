@@ -1,0 +1,145 @@
+"""The PTX of one warp's step in `sm80_kernel`.
+
+A thread takes 8 neighbouring inputs of every 32 from both operands. That is not the order in which `mma` numbers them,
+but a sum has no order, and so a thread's weights lie under one scale in every format.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pallas_kernels.common import simt
+from pallas_kernels.matmul.sm80_block_decoders import BlockDecoder
+from pallas_kernels.matmul.sm80_few import ROWS
+from pallas_kernels.matmul.sm80_tiling import UNIT, Tiling
+from pallas_kernels.weight_only import NvFp4
+
+OPERANDS = "weights", "rows", "row_scales", "factors", "half", "tiles"  # They follow the totals.
+
+
+def _vector(names: Sequence[str]) -> str:
+    return "{" + ", ".join(names) + "}"
+
+
+def _names(letter: str, group: int, count: int) -> list[str]:
+    return [f"{letter}{group * count + i}" for i in range(count)]
+
+
+def _load(names: Sequence[str], source: str) -> str:
+    return f"ld.shared.v{len(names)}.b32 {_vector(names)}, {source}; "
+
+
+@dataclass
+class Step:
+    """A thread has two outputs of each tile, which are numbered `j`, and four totals for each tile and tile of rows.
+
+    Of the `OPERANDS`, `half` selects the thread's one of two factors, and `tiles` counts those that have rows.
+    """
+
+    tiling: Tiling
+
+    def __post_init__(self) -> None:
+        self.shape = self.tiling.shape
+        self.decoder = self.tiling.decoder
+        self.outputs = range(2 * self.shape.output_tiles)
+        self.totals = 4 * self.shape.output_tiles * self.shape.row_tiles[-1]
+
+    def text(self) -> str:
+        text = f".reg .b32 {', '.join(OPERANDS)}, at, selector, t, u, v, f, w<32>, s<8>, a<64>, b<8>, d<4>, x<2>; "
+        text += ".reg .b16 h<2>; .reg .pred p; "
+        text += "".join(f"mov.b32 ${i}, ${self.totals + i}; " for i in range(self.totals))
+        text += "".join(f"mov.b32 {name}, ${2 * self.totals + i}; " for i, name in enumerate(OPERANDS))
+        multiply = self._in_fp8 if self.tiling.fp8_form else self._widened
+        *narrower, widest = self.shape.row_tiles
+        for tiles in narrower:
+            text += f"setp.gt.s32 p, tiles, {tiles}; @p bra.uni over{tiles}; {multiply(tiles)} bra.uni done; over{tiles}: "
+        return text + multiply(widest) + "done:"
+
+    def _sums(self, m: int, n: int) -> int:
+        """The first of four."""
+        return 4 * (n * self.shape.output_tiles + m)
+
+    def _words(self, j: int) -> list[str]:
+        return _names("w", j, self.tiling.weights.bits // 4)
+
+    def _load_weights(self, unit: int) -> str:
+        weights = self.tiling.weights
+        text = ""
+        for j in self.outputs[:: 4 if weights.bits == 4 else 1]:
+            prepare, source = weights.at("weights", 8 * j, unit)
+            if weights.bits == 4:
+                text += f"{prepare} ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector(_names('w', j // 4, 4))}, {source}; "
+            else:
+                text += prepare + _load(self._words(j), source)
+        return text
+
+    def _load_rows(self, names: Sequence[str], n: int, unit: int) -> str:
+        prepare, source = self.tiling.rows.at("rows", ROWS * self.shape.row_warps * n, unit)
+        return prepare + _load(names, source)
+
+    def _load_factors(self, word: int) -> str:
+        first = 4 * word * self.shape.outputs
+        return "".join(_load(_names("s", j // 4, 4), f"[factors+{first + 4 * j}]") for j in self.outputs[::4])
+
+    def _factor(self, j: int, index: int) -> str:
+        text = ""
+        if self.loaded != index // 2:
+            self.loaded = index // 2
+            text = self._load_factors(self.loaded)
+        if isinstance(self.tiling.matrices, NvFp4):  # A unit has two scales.
+            return text + f"prmt.b32 f, s{j}, 0, half; "
+        return text + f"mov.b32 {{h0, h1}}, s{j}; mov.b32 f, {{h{index % 2}, h{index % 2}}}; "
+
+    def _decode(self, j: int, unit: int) -> str:
+        words = self._words(j)
+        text = ""
+        for i, target in enumerate(_names("a", j, 4)):
+            if self.tiling.is_plain:
+                text += f"mov.b32 {target}, {words[i]}; "
+            else:
+                text += f"mov.b32 selector, {self.decoder.selector(i)}; "
+                text += self.decoder.pair(target, ", ".join([*words, "0"][:2]), UNIT * unit, partial(self._factor, j))
+        return text
+
+    def _widened(self, tiles: int) -> str:
+        self.loaded = -1  # The word of factors that is in registers.
+        text = ""
+        for unit in range(self.shape.share // UNIT):
+            text += self._load_weights(unit) + "".join(self._decode(j, unit) for j in self.outputs)
+            for n in range(tiles):
+                text += self._load_rows(_names("b", 0, 4), n, unit)
+                for i in 0, 2:
+                    for m in range(self.shape.output_tiles):
+                        sums = simt.registers(self._sums(m, n), 4)
+                        text += _mma("k16", "bf16", sums, 8 * m + i, 4, i, sums)
+        return text
+
+    def _in_fp8(self, tiles: int) -> str:
+        """The sums under each scale start from zero, and join the totals in float32."""
+        decoder = self.decoder
+        assert isinstance(decoder, BlockDecoder)
+        units = decoder.span // UNIT
+        dots = _vector(_names("d", 0, 4))
+        text = ""
+        for span in range(decoder.factor_words):
+            text += self._load_factors(span)
+            for i in range(units):
+                text += self._load_weights(span * units + i)
+                text += "".join(decoder.as_fp8(_names("a", j * units + i, 2), self._words(j)) for j in self.outputs)
+            for n in range(tiles):
+                text += "".join(self._load_rows(_names("b", i, 2), n, span * units + i) for i in range(units))
+                text += _load(["x0", "x1"], f"[row_scales+{4 * ROWS * self.shape.row_warps * n}]")
+                for m in range(self.shape.output_tiles):
+                    text += "".join(f"mov.b32 d{i}, 0; " for i in range(4))
+                    for i in range(units):
+                        text += _mma("k32", "e4m3", dots, 2 * (2 * m * units + i), 2 * units, 2 * i, dots)
+                    for i in range(4):
+                        total = f"${self._sums(m, n) + i}"
+                        text += f"mul.rn.f32 f, s{2 * m + i // 2}, x{i % 2}; fma.rn.f32 {total}, d{i}, f, {total}; "
+        return text
+
+
+def _mma(depth: str, kind: str, result: str, a: int, apart: int, b: int, addend: str) -> str:
+    """One output's two registers begin at `a`, and the other's lie `apart` further on."""
+    left = _vector([f"a{a + i + j}" for i in (0, 1) for j in (0, apart)])
+    return f"mma.sync.aligned.m16n8{depth}.row.col.f32.{kind}.{kind}.f32 {result}, {left}, {{b{b}, b{b + 1}}}, {addend}; "
