@@ -11,16 +11,9 @@ from typing import Any, ClassVar
 from jax import Array, lax
 
 from pallas_kernels.common import lanes
+from pallas_kernels.common.instructions import mul_bf16x2
 from pallas_kernels.formats import BLOCK, SMALL_BLOCK, Fp8Blocks, Fp8SmallBlocks, MxFp4, Quantised
-from pallas_kernels.matmul.sm80_decoders import (
-    Decoder,
-    Factor,
-    Fp8Decoder,
-    NvFp4Decoder,
-    fp4_bits,
-    read_bytes,
-    times_factor,
-)
+from pallas_kernels.matmul.sm80_decoders import Decoder, Factor, Fp8Decoder, NvFp4Decoder, fp4_bits, read_bytes
 
 HEADROOM = 32  # Widened weights are 2^32 too small, or the factor for a scale over 2 would overflow.
 
@@ -66,7 +59,7 @@ class BlockDecoder(Decoder):
         return f"prmt.b32 t, {words}, selector; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; "
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
-        return self._bits(words) + factor(first_input // self.span) + times_factor(target)
+        return self._bits(words) + factor(first_input // self.span) + mul_bf16x2(target, "t", "f")
 
     def as_fp8(self, targets: Sequence[str], words: Sequence[str]) -> str:
         """Sets two registers to 8 inputs in E4M3."""
@@ -87,7 +80,8 @@ class MxFp4Decoder(BlockDecoder):
 
     def as_fp8(self, targets: Sequence[str], words: Sequence[str]) -> str:
         (word,) = words
-        text = f"shl.b32 u, {word}, 2; and.b32 u, u, 0x1C1C1C1C; shl.b32 t, {word}, 4; lop3.b32 u, t, 0x80808080, u, 0xEA; "
+        text = f"shl.b32 u, {word}, 2; and.b32 u, u, 0x1C1C1C1C; "
+        text += f"shl.b32 t, {word}, 4; lop3.b32 u, t, 0x80808080, u, 0xEA; "
         text += f"shr.b32 v, {word}, 2; and.b32 v, v, 0x1C1C1C1C; lop3.b32 v, {word}, 0x80808080, v, 0xEA; "
         return text + f"prmt.b32 {targets[0]}, u, v, 0x5140; prmt.b32 {targets[1]}, u, v, 0x7362; "
 
@@ -112,7 +106,7 @@ class Fp8BlocksDecoder(BlockDecoder):
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
         block = first_input // self.span
-        text = self._bits(words) + factor(2 * block + 1) + times_factor("u")
+        text = self._bits(words) + factor(2 * block + 1) + mul_bf16x2("u", "t", "f")
         return text + factor(2 * block) + f"fma.rn.bf16x2 {target}, t, f, u; "
 
 

@@ -12,23 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common import lanes, simt
+from pallas_kernels.common.instructions import mul_bf16x2, sub_bf16x2
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import Quantised
 from pallas_kernels.matmul import sm80_fragments as fragments
 from pallas_kernels.weight_only import NVFP4_BLOCK, SYMMETRIC_ZERO, Fp8Channels, Int4Groups, Int8Channels, NvFp4
 
-_MINUS_128 = -0x3D000000  # The bits of that float32.
-
 type Factor = Callable[[int], str]  # Sets the register `f` to two copies of an output's i-th factor in this step.
 
 
-def times_factor(target: str) -> str:
-    """Sets `target` to `t` times `f`. Ampere has only `fma` in bfloat16."""
-    return f"mov.b32 v, 0x80008000; fma.rn.bf16x2 {target}, t, f, v; "
-
-
 def fp4_bits(words: str) -> str:
-    """Sets `t` to two E2M1 values times 2^-126. The product places all but the low sign, which the shift does."""
+    """Sets `t` to two E2M1 values times 2^-126. The shift places the low sign, and the product the rest."""
     text = f"prmt.b32 t, {words}, selector; shl.b32 u, t, 12; mul.lo.u32 t, t, 0x40040; "
     return text + "lop3.b32 t, t, u, 0x81C081C0, 0xA8; "
 
@@ -114,7 +108,7 @@ class NvFp4Decoder(Decoder):
         return 0x8440 + 0x1001 * quad  # The byte, two zeros, and its high value's sign.
 
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
-        return fp4_bits(words) + factor(first_input // NVFP4_BLOCK) + times_factor(target)
+        return fp4_bits(words) + factor(first_input // NVFP4_BLOCK) + mul_bf16x2(target, "t", "f")
 
     def output_scale(self, matrix: Any, output: Array) -> Array:
         outputs_each = matrix.shape[0] // matrix.global_scales.shape[0]  # Gate and up have their own.
@@ -122,7 +116,7 @@ class NvFp4Decoder(Decoder):
 
 
 class Int4Decoder(Decoder):
-    """A code in the last bits of 128.0 is the code plus 128. A group's factors are its scale, and -128 less its zero."""
+    """A code in the last bits of 128.0 is the code plus 128. A group's factors are its scale, and its zero as that."""
 
     @property
     def group(self) -> int:
@@ -150,7 +144,7 @@ class Int4Decoder(Decoder):
         if self.weights.zero_points is not None:
             words = stored[-max(count // 4, 1) :]
             zeros = [(words[i // 4] >> (8 * (i % 4) + 4 * (output & 1))) & 15 for i in range(count)]
-        biased = [lanes.as_float((zero << 16) | _MINUS_128) for zero in zeros]
+        biased = [lanes.as_float((0x4300 | zero) << 16) for zero in zeros]
         return lanes.pack([half for both in zip(scales, biased, strict=True) for half in both])
 
     def selector(self, quad: Any) -> Any:
@@ -159,8 +153,8 @@ class Int4Decoder(Decoder):
     def pair(self, target: str, words: str, first_input: int, factor: Factor) -> str:
         group = first_input // self.group
         text = f"prmt.b32 t, {words}, selector; mul.lo.u32 t, t, 0x1001; lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA; "
-        text += factor(2 * group + 1) + "mov.b32 v, 0x3F803F80; fma.rn.bf16x2 t, t, v, f; "
-        return text + factor(2 * group) + times_factor(target)
+        text += factor(2 * group + 1) + sub_bf16x2("t", "t", "f")
+        return text + factor(2 * group) + mul_bf16x2(target, "t", "f")
 
     def output_scale(self, matrix: Any, output: Array) -> float:
         return 1.0

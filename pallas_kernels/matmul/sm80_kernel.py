@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import lanes, simt
+from pallas_kernels.common import lanes, mma, simt
 from pallas_kernels.common.lanes import WARP
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import BLOCK
@@ -129,9 +129,9 @@ class Block:
         for split, row in self._for_each_split(shape.rows) if self.tiling.fp8_form else []:
             block = lax.div(step * shape.depth + split * shape.share, BLOCK)
             at = 4 * (block * self.x.scales.shape[1] + self._place(row)[0])
-            text = simt.address(0) + "@$2 cp.async.ca.shared.global [$3], [at], 4;"
+            text = simt.address(0) + "@$2 " + mma.copy("$3", "at", 4)
             simt.ptx(text, self.x.scales, at, wanted, stage + self._row_scales(split, row))
-        simt.ptx("cp.async.commit_group;")
+        simt.ptx(mma.COMMIT)
 
     def _factors(self, step: Array, split: Array, output: Array) -> Array:
         tiling = self.tiling
@@ -171,7 +171,7 @@ class Block:
 
         def one(step: Array, carry: tuple[Sequence[Array], Scales]) -> tuple[Sequence[Array], Scales]:
             totals, scales = carry
-            simt.ptx(f"cp.async.wait_group {shape.stages - 2};")
+            simt.ptx(mma.wait(shape.stages - 2))
             simt.sync_block()
             self._start_copies(step + shape.stages - 1)
             self._store_factors(step + 1, scales)

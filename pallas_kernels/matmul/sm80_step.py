@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pallas_kernels.common import simt
+from pallas_kernels.common import mma
+from pallas_kernels.formats import FP8
 from pallas_kernels.matmul.sm80_block_decoders import BlockDecoder
 from pallas_kernels.matmul.sm80_few import ROWS
 from pallas_kernels.matmul.sm80_tiling import UNIT, Tiling
@@ -17,16 +18,12 @@ from pallas_kernels.weight_only import NvFp4
 OPERANDS = "weights", "rows", "row_scales", "factors", "half", "tiles"  # They follow the totals.
 
 
-def _vector(names: Sequence[str]) -> str:
-    return "{" + ", ".join(names) + "}"
-
-
 def _names(letter: str, group: int, count: int) -> list[str]:
-    return [f"{letter}{group * count + i}" for i in range(count)]
+    return mma.names(letter, count, group * count)
 
 
-def _load(names: Sequence[str], source: str) -> str:
-    return f"ld.shared.v{len(names)}.b32 {_vector(names)}, {source}; "
+def _load(names: Sequence[str], address: str, plus: int) -> str:
+    return f"ld.shared.v{len(names)}.b32 {mma.vector(names)}, [{address}+{plus}]; "
 
 
 @dataclass
@@ -52,12 +49,12 @@ class Step:
         multiply = self._in_fp8 if self.tiling.fp8_form else self._widened
         *narrower, widest = self.shape.row_tiles
         for tiles in narrower:
-            text += f"setp.gt.s32 p, tiles, {tiles}; @p bra.uni over{tiles}; {multiply(tiles)} bra.uni done; over{tiles}: "
+            text += f"setp.gt.s32 p, tiles, {tiles}; @p bra.uni over{tiles}; "
+            text += f"{multiply(tiles)} bra.uni done; over{tiles}: "
         return text + multiply(widest) + "done:"
 
-    def _sums(self, m: int, n: int) -> int:
-        """The first of four."""
-        return 4 * (n * self.shape.output_tiles + m)
+    def _sums(self, m: int, n: int) -> list[str]:
+        return _names("$", n * self.shape.output_tiles + m, 4)
 
     def _words(self, j: int) -> list[str]:
         return _names("w", j, self.tiling.weights.bits // 4)
@@ -66,20 +63,20 @@ class Step:
         weights = self.tiling.weights
         text = ""
         for j in self.outputs[:: 4 if weights.bits == 4 else 1]:
-            prepare, source = weights.at("weights", 8 * j, unit)
+            prepare, plus = weights.at("weights", 8 * j, unit)
             if weights.bits == 4:
-                text += f"{prepare} ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector(_names('w', j // 4, 4))}, {source}; "
+                text += prepare + mma.load_matrices(_names("w", j // 4, 4), "at", plus)
             else:
-                text += prepare + _load(self._words(j), source)
+                text += prepare + _load(self._words(j), "at", plus)
         return text
 
     def _load_rows(self, names: Sequence[str], n: int, unit: int) -> str:
-        prepare, source = self.tiling.rows.at("rows", ROWS * self.shape.row_warps * n, unit)
-        return prepare + _load(names, source)
+        prepare, plus = self.tiling.rows.at("rows", ROWS * self.shape.row_warps * n, unit)
+        return prepare + _load(names, "at", plus)
 
     def _load_factors(self, word: int) -> str:
         first = 4 * word * self.shape.outputs
-        return "".join(_load(_names("s", j // 4, 4), f"[factors+{first + 4 * j}]") for j in self.outputs[::4])
+        return "".join(_load(_names("s", j // 4, 4), "factors", first + 4 * j) for j in self.outputs[::4])
 
     def _factor(self, j: int, index: int) -> str:
         text = ""
@@ -108,10 +105,9 @@ class Step:
             text += self._load_weights(unit) + "".join(self._decode(j, unit) for j in self.outputs)
             for n in range(tiles):
                 text += self._load_rows(_names("b", 0, 4), n, unit)
-                for i in 0, 2:
+                for i in range(2):
                     for m in range(self.shape.output_tiles):
-                        sums = simt.registers(self._sums(m, n), 4)
-                        text += _mma("k16", "bf16", sums, 8 * m + i, 4, i, sums)
+                        text += mma.multiply(self._sums(m, n), _left(m, i, 2), _names("b", i, 2))
         return text
 
     def _in_fp8(self, tiles: int) -> str:
@@ -119,7 +115,7 @@ class Step:
         decoder = self.decoder
         assert isinstance(decoder, BlockDecoder)
         units = decoder.span // UNIT
-        dots = _vector(_names("d", 0, 4))
+        dots = _names("d", 0, 4)
         text = ""
         for span in range(decoder.factor_words):
             text += self._load_factors(span)
@@ -128,18 +124,15 @@ class Step:
                 text += "".join(decoder.as_fp8(_names("a", j * units + i, 2), self._words(j)) for j in self.outputs)
             for n in range(tiles):
                 text += "".join(self._load_rows(_names("b", i, 2), n, span * units + i) for i in range(units))
-                text += _load(["x0", "x1"], f"[row_scales+{4 * ROWS * self.shape.row_warps * n}]")
+                text += _load(["x0", "x1"], "row_scales", 4 * ROWS * self.shape.row_warps * n)
                 for m in range(self.shape.output_tiles):
-                    text += "".join(f"mov.b32 d{i}, 0; " for i in range(4))
                     for i in range(units):
-                        text += _mma("k32", "e4m3", dots, 2 * (2 * m * units + i), 2 * units, 2 * i, dots)
-                    for i in range(4):
-                        total = f"${self._sums(m, n) + i}"
+                        text += mma.multiply(dots, _left(m, i, units), _names("b", i, 2), dots if i else [], FP8)
+                    for i, total in enumerate(self._sums(m, n)):
                         text += f"mul.rn.f32 f, s{2 * m + i // 2}, x{i % 2}; fma.rn.f32 {total}, d{i}, f, {total}; "
         return text
 
 
-def _mma(depth: str, kind: str, result: str, a: int, apart: int, b: int, addend: str) -> str:
-    """One output's two registers begin at `a`, and the other's lie `apart` further on."""
-    left = _vector([f"a{a + i + j}" for i in (0, 1) for j in (0, apart)])
-    return f"mma.sync.aligned.m16n8{depth}.row.col.f32.{kind}.{kind}.f32 {result}, {left}, {{b{b}, b{b + 1}}}, {addend}; "
+def _left(m: int, i: int, count: int) -> list[str]:
+    """Tile m's weights for the i-th of `count` products. Each output's registers follow one another."""
+    return [f"a{2 * ((2 * m + j) * count + i) + word}" for word in (0, 1) for j in (0, 1)]

@@ -77,10 +77,10 @@ class Panels(NamedTuple):
         key = (at >> 7) & (self.width // self.unit - 1)
         return (at ^ key * self.unit) + (byte - within) * self.rows
 
-    def at(self, address: str, row: int, unit: int) -> tuple[str, str]:
-        """PTX that prepares an operand, and the operand: a multiple of 8 rows and some units on from `address`."""
+    def at(self, address: str, row: int, unit: int) -> tuple[str, int]:
+        """What lies a multiple of 8 rows and some units on from `address`: PTX that sets `at`, and bytes to add."""
         panel, within = divmod(unit * self.unit, self.width)
-        return f"xor.b32 at, {address}, {within}; ", f"[at+{(panel * self.rows + row) * self.width}]"
+        return f"xor.b32 at, {address}, {within}; ", (panel * self.rows + row) * self.width
 
 
 @dataclass(frozen=True)
