@@ -1,6 +1,7 @@
 """What `sm80_kernel` takes, and the choice of its form and tiles."""
 
-import math
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import dispatch
 from pallas_kernels.common.stacks import Weight
-from pallas_kernels.formats import BLOCK, Fp8SmallBlocks, Quantised, QuantisedActivations, product_dtype
+from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, product_dtype
 from pallas_kernels.gpus import PORTABLE_SHARED_BYTES
 from pallas_kernels.matmul.sm80_block_decoders import BLOCK_DECODERS
 from pallas_kernels.matmul.sm80_few import OUTPUTS, ROWS
@@ -17,6 +18,11 @@ from pallas_kernels.matmul.sm80_tiling import UNIT, Shape, Tiling
 from pallas_kernels.weight_only import Int4Groups
 
 type Rows = Array | QuantisedActivations
+
+WARPS = 8
+HEIGHTS = 8, 16, 32, 64, 128  # A block's rows.
+WIDTHS = 32, 64, 128, 256  # Its outputs.
+_START = 2**19  # The bits that a block could have read in the time it takes to start and to end.
 
 
 def unsupported_reason(x: Rows, weights: Weight | Quantised, *_: Any) -> str | None:
@@ -47,9 +53,52 @@ def in_form(x: Rows, weights: Weight | Quantised) -> Rows:
     return x.expand(jnp.bfloat16)
 
 
-def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, reserved: int = 0) -> Tiling:
-    fp8_form = isinstance(x, QuantisedActivations)
-    each = rows / min(groups, rows)
-    if each > 64:
-        return Tiling(Shape(4, (2, 8), 4, 2, 1, 64, 3), weights, fp8_form)
-    return Tiling(Shape(2, (1, 2), 4, 1, 1, 128, 3), weights, fp8_form)
+def _tile_rows(rows: int, groups: int) -> list[int]:
+    """A tile holds most groups' rows whole, since each tile decodes its weights anew."""
+    each = rows / groups
+    likely = min(rows, each + 2 * each**0.5 + 1)
+    enough = next((height for height in HEIGHTS if height >= likely), HEIGHTS[-1])
+    return [height for height in HEIGHTS if height == enough or (height < enough and groups == 1)]
+
+
+def _divide(height: int, outputs: int) -> Shape:
+    """Warps have the largest tiles that their registers hold, and those left over split the inputs."""
+    row_warps = pl.cdiv(height, 8 * ROWS)
+    tiles = height // ROWS // row_warps
+    output_tiles = 4 if outputs * row_warps > 2 * OUTPUTS * WARPS else 2
+    output_warps = outputs // (OUTPUTS * output_tiles)
+    return Shape(output_tiles, (tiles,), output_warps, row_warps, WARPS // (output_warps * row_warps), UNIT, 2)
+
+
+def _deepest(tiling: Tiling, room: int) -> Tiling | None:
+    """The longest steps of which three fit, or else two. A step lies within one group of scales, or has whole ones."""
+    matrices = tiling.matrices
+    whole = matrices.shape[-1]
+    if isinstance(matrices, Int4Groups):
+        whole = matrices.block[1] if matrices.block[1] & (matrices.block[1] - 1) else whole
+    for stages, share in itertools.product((3, 2), (BLOCK, BLOCK // 2, UNIT)):
+        found = replace(tiling, shape=tiling.shape._replace(share=share, stages=stages))
+        if matrices.shape[-1] % found.shape.depth == 0 and whole % share == 0 and found.shared_bytes <= room:
+            return found
+    return None
+
+
+def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, *, reserved: int = 0) -> Tiling:
+    """`x` is in its form, and `rows` of it meet `groups` matrices. The kernel has `reserved` bytes of other uses."""
+    outputs, inputs = weights.shape[-2:]
+    found = []
+    for height, width in itertools.product(_tile_rows(rows, groups), WIDTHS):
+        shape = _divide(height, width)
+        if groups > 1 and shape.row_tiles[0] > 1:
+            shape = shape._replace(row_tiles=(pl.cdiv(shape.row_tiles[0], 4), *shape.row_tiles))
+        tiling = Tiling(shape, weights, isinstance(x, QuantisedActivations))
+        found.append(_deepest(tiling, PORTABLE_SHARED_BYTES - reserved))
+
+    def time(tiling: Tiling) -> float:
+        """In the bits that a block could read meanwhile. A weight times a row is about a quarter of one."""
+        shape = tiling.shape
+        blocks = max(pl.cdiv(rows, shape.rows), min(groups, rows)) * pl.cdiv(outputs, shape.outputs)
+        each = shape.outputs * (tiling.weights.bits + shape.rows / 4) + shape.rows * tiling.rows.bits
+        return pl.cdiv(blocks, dispatch.multiprocessors()) * (inputs * each + _START)
+
+    return min(filter(None, found), key=time)
