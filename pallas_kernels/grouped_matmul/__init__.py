@@ -7,8 +7,8 @@ from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations
-from pallas_kernels.grouped_matmul import reference, sm90, sm90_quantised, xla
-from pallas_kernels.matmul import sm90_decoded, sm90_kernel, tpu
+from pallas_kernels.grouped_matmul import reference, sm80, sm90, sm90_quantised, xla
+from pallas_kernels.matmul import sm80_shapes, sm90_decoded, sm90_kernel, tpu
 
 GROUPED_MATMUL = Op(
     "grouped_matmul",
@@ -21,6 +21,7 @@ GROUPED_MATMUL = Op(
         when=lambda x, weights, sizes: not isinstance(weights, Quantised),
         interpretable=True,
     ),
+    Implementation("sm80", sm80.grouped_matmul, sm80_shapes.unsupported_reason, when=sm80_shapes.is_meant),
     Implementation("tpu", tpu.grouped_matmul, tpu.unsupported_reason, when=tpu.has_kernel, interpretable=True),
     Implementation("xla", xla.grouped_matmul),
     Implementation("reference", reference.grouped_matmul),

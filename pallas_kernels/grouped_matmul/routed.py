@@ -9,7 +9,7 @@ from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations
-from pallas_kernels.grouped_matmul import grouped_matmul, sm80_sort, sm90_routed
+from pallas_kernels.grouped_matmul import grouped_matmul, sm80_routed, sm80_sort, sm90_routed
 
 type Weights = Float[Array, "experts *parts outputs inputs"] | StackSlice | Quantised
 
@@ -17,6 +17,7 @@ type Weights = Float[Array, "experts *parts outputs inputs"] | StackSlice | Quan
 ROUTED = FusedOp(
     "routed_matmul",
     Implementation("sm90", sm90_routed.multiply, sm90_routed.unsupported_reason, when=sm90_routed.is_faster),
+    Implementation("sm80", sm80_routed.multiply, sm80_routed.unsupported_reason, when=sm80_routed.is_faster),
 )
 SORT = FusedOp("expert_sort", Implementation("sm80", sm80_sort.sort_rows, sm80_sort.unsupported_reason))
 

@@ -41,7 +41,9 @@ def grouped_matmul(
         @pl.when(count > 0)
         def _() -> None:
             matrix = jax.tree.map(lambda part: part.at[group], weights)
-            Block(tiling, x, matrix, out, scratch, column * shape.outputs, count, lambda i: (start + i, start + i)).run()
+            Block(
+                tiling, x, matrix, out, scratch, column * shape.outputs, count, lambda i: (start + i, start + i)
+            ).run()
 
     return launch(
         portable_grouped_matmul,

@@ -25,7 +25,7 @@ _EARLIER = 1 << 16  # Counts a row that comes before the block's own.
 
 def is_faster(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], chosen: Array) -> bool:
     """A block takes its expert's tiles in turn, so rows are sorted once most experts would have several."""
-    return len(chosen) <= min(MOST_ROWS, 32 * both[0].shape[0])
+    return sm80_shapes.is_meant() and len(chosen) <= min(MOST_ROWS, 32 * both[0].shape[0])
 
 
 def unsupported_reason(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], _: Array) -> str | None:

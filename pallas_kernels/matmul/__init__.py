@@ -6,12 +6,13 @@ from pallas_kernels.common.arrays import check_shapes
 from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations
-from pallas_kernels.matmul import reference, sm90, sm90_decoded, sm90_kernel, tpu, xla
+from pallas_kernels.matmul import reference, sm80, sm80_shapes, sm90, sm90_decoded, sm90_kernel, tpu, xla
 
 MATMUL = Op(
     "matmul",
     Implementation("sm90", sm90.matmul, sm90_kernel.unsupported_reason, when=sm90_kernel.is_meant),
     Implementation("sm90", sm90_decoded.matmul, sm90_decoded.unsupported_reason, when=sm90_decoded.is_meant),
+    Implementation("sm80", sm80.matmul, sm80_shapes.unsupported_reason, when=sm80_shapes.is_meant),
     Implementation("tpu", tpu.matmul, tpu.unsupported_reason, when=tpu.has_kernel, interpretable=True),
     Implementation("xla", lambda x, weight, _: xla.matmul(x, weight)),
     Implementation("reference", lambda x, weight, _: reference.matmul(x, weight)),

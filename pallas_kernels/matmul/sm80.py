@@ -1,5 +1,6 @@
 """Dense products on any GPU from Ampere on."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import Quantised, QuantisedActivations
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.sm80_kernel import Block
-from pallas_kernels.matmul.sm80_shapes import choose_tiling, in_form
+from pallas_kernels.matmul.sm80_shapes import WIDTHS, choose_tiling, in_form
 from pallas_kernels.matmul.sm80_tiling import Shape, Tiling
 
 BAND = 8  # Tiles of rows that pass over the outputs together, so that both operands are found in the L2 cache.
@@ -37,7 +38,8 @@ def multiply(product: Product, shape: Shape | None = None) -> Array:
     x = in_form(product.x, product.weight)
     rows = x.shape[0]
     outputs, inputs = product.weight.shape
-    tiling = choose_tiling(x, product.weight, rows, 1)
+    widest = math.gcd(outputs // product.groups, WIDTHS[-1]) if product.groups > 1 else WIDTHS[-1]
+    tiling = choose_tiling(x, product.weight, rows, 1, widest=widest)
     tiling = Tiling(shape, tiling.matrices, tiling.fp8_form) if shape else tiling
     shape = tiling.shape
     tiles = pl.cdiv(rows, shape.rows)

@@ -25,6 +25,11 @@ WIDTHS = 32, 64, 128, 256  # Its outputs.
 _START = 2**19  # The bits that a block could have read in the time it takes to start and to end.
 
 
+def is_meant(*_: Any) -> bool:
+    """Hopper has kernels of its own."""
+    return not dispatch.gpu().is_hopper
+
+
 def unsupported_reason(x: Rows, weights: Weight | Quantised, *_: Any) -> str | None:
     if product_dtype(x) != jnp.bfloat16:
         return "the rows are not bfloat16"
@@ -83,11 +88,13 @@ def _deepest(tiling: Tiling, room: int) -> Tiling | None:
     return None
 
 
-def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, *, reserved: int = 0) -> Tiling:
-    """`x` is in its form, and `rows` of it meet `groups` matrices. The kernel has `reserved` bytes of other uses."""
+def choose_tiling(
+    x: Rows, weights: Weight | Quantised, rows: int, groups: int, *, reserved: int = 0, widest: int = WIDTHS[-1]
+) -> Tiling:
+    """`x` is in its form, and `rows` of it meet `groups` matrices. The kernel has other uses for `reserved` bytes."""
     outputs, inputs = weights.shape[-2:]
     found = []
-    for height, width in itertools.product(_tile_rows(rows, groups), WIDTHS):
+    for height, width in itertools.product(_tile_rows(rows, groups), WIDTHS[: WIDTHS.index(widest) + 1]):
         shape = _divide(height, width)
         if groups > 1 and shape.row_tiles[0] > 1:
             shape = shape._replace(row_tiles=(pl.cdiv(shape.row_tiles[0], 4), *shape.row_tiles))
