@@ -9,12 +9,13 @@ from pallas_kernels.common.arrays import contract
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations, expand
-from pallas_kernels.matmul import matmul, sm80_project, sm90_unrounded, xla
+from pallas_kernels.matmul import matmul, sm80, sm80_project, sm90_unrounded, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
 
 UNROUNDED = FusedOp(
     "unrounded_matmul",
     Implementation("sm90", sm90_unrounded.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
+    Implementation("sm80", sm80.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
 )
 # Its kernels are chosen for each product, and then take all of theirs at once.
 FEW_ROWS = FusedOp(
