@@ -215,7 +215,7 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     for storage in dict.fromkeys(storage for storage, _ in _shapes(model, scale, dense=False)):
         name = str(storage or "bfloat16")
         yield NamedCase("expert_sort", name, partial(fused.sort_case, storage, chunk, moe.active, moe.experts))
-        if name in ("int4", "nvfp4"):  # Their rows are always sorted.
+        if name in ("int4", "nvfp4") and dispatch.gpu().is_hopper:  # There, their rows are always sorted.
             continue
         # With a dozen rows each, FP4 experts take another kernel.
         for tokens in (1, 6 * scale.experts) if storage == "fp4" else (1,):
