@@ -18,10 +18,19 @@ from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.params import param
 from pallas_kernels.common.stacks import read
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import QuantisedActivations
+from pallas_kernels.formats import BLOCK, QuantisedActivations
 from pallas_kernels.grouped_matmul.routed import through_experts
+from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.routing import Rule, route
 from pallas_kernels.rows import Rows, SwiGlu
+
+
+def _gate(first: Matrix, down: Matrix, limit: float | None, backend: Backend) -> Gate | None:
+    """Where nothing but SwiGLU and the kernels' own rounding lies between the two products."""
+    method = down.method
+    if method is None or method.ue8m0 is None or first.straddle or down.straddle:
+        return None
+    return Gate(limit, method.ue8m0) if method.rounding_block(backend) == BLOCK else None
 
 
 class Mlp(nnx.Module):
@@ -90,7 +99,9 @@ class Experts(nnx.Module):
                 gate, up = map(self.gate_up.result, jnp.split(gate_up, 2, axis=-1))
             return Input(Rows(SwiGlu(gate, up, self.limit), backend)).operand(self.down)
 
-        return through_experts(x, chosen, self.gate_up.stored(), activate, self.down.stored(), backend)
+        rounded = isinstance(x, QuantisedActivations)
+        gate = _gate(self.gate_up, self.down, self.limit, backend) if rounded else None
+        return through_experts(x, chosen, self.gate_up.stored(), activate, self.down.stored(), backend, gate)
 
 
 class Moe(nnx.Module):

@@ -8,7 +8,7 @@ interpreted, and kernels that use it must place their own barriers.
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,20 +64,34 @@ def store_unswizzled(ref: Ref, value: Array) -> None:
         plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined, unused-ignore]
 
 
+class TensorMap(NamedTuple):
+    """A whole operand of a kernel, as Hopper's copy engine moves boxes of it. Its coordinates go last axis first."""
+
+    ref: Ref
+    box: tuple[int, ...]
+    swizzle: int | None = None
+
+
 def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = False) -> tuple[Array, ...]:
-    """Run PTX in each thread. `$0`, `$1`, ... are the outputs, then the arguments; a ref becomes its address."""
+    """Run PTX in each thread. `$0`, `$1`, ... are the outputs, then the arguments.
+
+    A ref or a `TensorMap` becomes its address.
+    """
+    maps = {i: (arg.box, arg.swizzle) for i, arg in enumerate(args) if isinstance(arg, TensorMap)}
+    args = tuple(arg.ref if i in maps else arg for i, arg in enumerate(args))
     args = tuple(jnp.asarray(arg) if isinstance(arg, int | float) else arg for arg in args)
-    writes = bool(re.search(r"\b(st|red)\.global", text))
+    writes = bool(re.search(r"\b(st|red|\dd)\.global", text))
     types = tuple(_operand_type(arg, writes) for arg in args)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=tuple(map(_typed, out)))
-    def run(_: Any, *values: Any) -> tuple[mgpu.FragmentedArray, ...]:
-        operands = [
-            value.registers.item()
-            if isinstance(value, mgpu.FragmentedArray)
-            else llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(value))
-            for value in values
-        ]
+    def run(context: Any, *values: Any) -> tuple[mgpu.FragmentedArray, ...]:
+        def operand(i: int, value: Any) -> ir.Value:
+            if isinstance(value, mgpu.FragmentedArray):
+                return value.registers.item()
+            pointer = context._get_tma_desc(value, (), None, *maps[i], None) if i in maps else utils.memref_ptr(value)
+            return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
+
+        operands = [operand(i, value) for i, value in enumerate(values)]
         returns: dict[str, Any] = {"result_types": [utils.dtype_to_ir_type(dtype) for dtype in out]} if out else {}
         results: Any = utils.inline_ptx(
             f"{{ {text} }}",
@@ -89,6 +103,16 @@ def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = Fal
         return tuple(_wrap(result, dtype) for result, dtype in zip(results or (), out, strict=True))
 
     return run(*args)
+
+
+def named_ptx(text: str, out: tuple[DTypeLike, ...] = (), **args: Any) -> tuple[Array, ...]:
+    """`ptx`, where `$name` is that argument, `$name3` is one of a list, and `$out3` is an output."""
+    flat: list[Any] = []
+    firsts = {"out": 0}
+    for name, arg in args.items():
+        firsts[name] = len(out) + len(flat)
+        flat += arg if type(arg) in (list, tuple) else [arg]
+    return ptx(re.sub(r"\$([a-z_]+)(\d*)", lambda m: f"${firsts[m[1]] + int(m[2] or 0)}", text), *flat, out=out)
 
 
 def registers(first: int, count: int) -> str:

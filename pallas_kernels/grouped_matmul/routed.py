@@ -10,6 +10,7 @@ from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations
 from pallas_kernels.grouped_matmul import grouped_matmul, sm80_routed, sm80_sort, sm90_routed
+from pallas_kernels.matmul.gate import Gate
 
 type Weights = Float[Array, "experts *parts outputs inputs"] | StackSlice | Quantised
 
@@ -29,8 +30,12 @@ def through_experts(
     between: Callable[[Array], Array | QuantisedActivations],
     second: Weights,
     backend: Backend = "auto",
+    gate: Gate | None = None,
 ) -> Float[Array, "tokens n outputs"]:
-    """`between(x @ first[e].T) @ second[e].T` for each chosen e. One past the last gives an undefined row."""
+    """`between(x @ first[e].T) @ second[e].T` for each chosen e. One past the last gives an undefined row.
+
+    A `gate` says that it is all that `between` does, so that a kernel may do it instead.
+    """
     experts = chosen.ravel()
     if kernel := ROUTED.kernel(x, (first, second), experts, backend=backend):
         inner = between(kernel(x, first, experts))
