@@ -13,7 +13,7 @@ from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import param
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.hyper_connections import Entry, Mixer, Streams, hc_post, hc_pre
+from pallas_kernels.hyper_connections import Entry, Mixer, Residual, Streams, hc_pre
 from pallas_kernels.hyper_connections.reference import weighted_sum
 from pallas_kernels.rows import Rows
 
@@ -48,13 +48,13 @@ class AroundSublayer(StreamMixer):
         super().__init__(config, config.streams * (2 + config.streams), 3)
 
     def _enter(
-        self, streams: Streams, gates: Array | None, norm: RmsNorm, reader: Matrix, backend: Backend
+        self, residual: Residual, gates: Array | None, norm: RmsNorm, reader: Matrix, backend: Backend
     ) -> tuple[Input, Entry]:
         """The sublayer's input comes quantised for `reader`, one of its matrices, where that is free."""
         ue8m0 = reader.method.ue8m0 if reader.method else None
         rounds = self.config.sinkhorn_rounds
         with jax.named_scope("hc_pre"):
-            entry = hc_pre(streams, self._mixer(), rounds, norm.step, ue8m0, gates=gates, backend=backend)
+            entry = hc_pre(residual, self._mixer(), rounds, norm.step, ue8m0, gates=gates, backend=backend)
         x = Input(Rows(entry.x, backend))
         if entry.rounded and ue8m0 is not None:
             x.quantised[ue8m0] = entry.rounded
@@ -63,27 +63,28 @@ class AroundSublayer(StreamMixer):
 
 class HyperConnection(AroundSublayer):
     def __call__(
-        self, streams: Streams, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
-    ) -> Streams:
-        x, entry = self._enter(streams, None, norm, reader, backend)
-        result = sublayer(x)
-        with jax.named_scope("hc_post"):
-            return hc_post(streams, result, entry, backend=backend)
+        self, residual: Residual, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
+    ) -> Residual:
+        x, entry = self._enter(residual, None, norm, reader, backend)
+        return entry.after(sublayer(x))
 
 
 class GatedStreams(NamedTuple):
     """V4.1's residual streams, with their shares in the next sublayer's input."""
 
-    streams: Streams
+    residual: Residual
     gates: Float[Array, "tokens streams"]
 
     @staticmethod
     def of(embedded: Float[Array, "tokens hidden"], count: int) -> "GatedStreams":
         first_only = jnp.zeros((len(embedded), count), jnp.float32).at[:, 0].set(1)
-        return GatedStreams(jnp.repeat(embedded[:, None], count, axis=1), first_only)
+        return GatedStreams(Residual.of(jnp.repeat(embedded[:, None], count, axis=1)), first_only)
+
+    def streams(self) -> Streams:
+        return self.residual.streams()
 
     def collapsed(self) -> Float[Array, "tokens hidden"]:
-        return weighted_sum(self.streams, self.gates)
+        return weighted_sum(self.streams(), self.gates)
 
 
 class LateHyperConnection(AroundSublayer):
@@ -93,10 +94,7 @@ class LateHyperConnection(AroundSublayer):
         self, gated: GatedStreams, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
     ) -> GatedStreams:
         x, entry = self._enter(*gated, norm, reader, backend)
-        assert entry.gates is not None
-        result = sublayer(x)
-        with jax.named_scope("hc_post"):
-            return GatedStreams(hc_post(gated.streams, result, entry, backend=backend), entry.gates)
+        return GatedStreams(entry.after(sublayer(x)), entry.gates)
 
 
 class HyperHead(StreamMixer):

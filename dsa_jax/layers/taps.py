@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,15 @@ from pallas_kernels.hyper_connections import Streams
 type Taps = dict[int, Float[Array, "tokens hidden"]]  # By the number of layers that ran before each.
 
 
-def run_tapped[X](
+class HasStreams(Protocol):
+    def streams(self) -> Streams: ...
+
+
+def run_tapped[X: HasStreams](
     layers: Layers,
     x: X,
     state: AttentionBackend,
     depths: Sequence[int],
-    streams_of: Callable[[Any], Streams] = lambda x: x,
     loops: Sequence[LayerLoop] | None = None,
 ) -> tuple[X, Taps]:
     """What `layers(x, state)` gives, and the mean of the streams after each of `depths` layers.
@@ -37,7 +40,7 @@ def run_tapped[X](
             for depth in carried:
                 if depth - 1 in loop.numbers(first):
                     is_now = first + repeat * loop.period == depth - 1
-                    carried[depth] = _replace_if(is_now, carried[depth], _mean(streams_of(x)))
+                    carried[depth] = _replace_if(is_now, carried[depth], _mean(x.streams()))
             return x, carried
 
         return tapped
@@ -45,12 +48,12 @@ def run_tapped[X](
     for loop in layers.loops if loops is None else loops:
         end = loop.first + loop.period * loop.repeats
         if loop.first in depths and loop.first not in taps:
-            taps[loop.first] = _mean(streams_of(x))
-        carried = {depth: jnp.zeros_like(streams_of(x)[:, 0]) for depth in depths if loop.first < depth < end}
+            taps[loop.first] = _mean(x.streams())
+        carried = {depth: jnp.zeros_like(x.streams()[:, 0]) for depth in depths if loop.first < depth < end}
         x, carried = state.run_layers(loop, partial(layer_at, loop), (x, carried))
         taps |= carried
         if end in depths:
-            taps[end] = _mean(streams_of(x))
+            taps[end] = _mean(x.streams())
     return x, taps
 
 

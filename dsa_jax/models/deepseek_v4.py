@@ -17,7 +17,7 @@ from dsa_jax.config.sections import read_mlp_kinds, read_v4_common
 from dsa_jax.distributed.mesh import Parallel
 from dsa_jax.layers.compressed_attention import CompressedAttention
 from dsa_jax.layers.dspark import DSpark
-from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Streams
+from dsa_jax.layers.hyper_connections import HyperConnection, HyperHead, Residual, Streams
 from dsa_jax.layers.linear import Input, Linear
 from dsa_jax.layers.moe import Moe
 from dsa_jax.layers.norm import RmsNorm
@@ -71,11 +71,11 @@ class Layer(nnx.Module):
         self.mlp_norm = RmsNorm(config.hidden_size, config.eps)
         self.mlp = Moe(config, precision.dtype, hashed=config.hash_layers[layer])
 
-    def __call__(self, streams: Streams, state: AttentionBackend) -> Streams:
+    def __call__(self, x: Residual, state: AttentionBackend) -> Residual:
         attention = partial(self.attention, state=state)
         mlp = partial(self.mlp, state=state)
-        streams = self.attention_hc(streams, self.attention_norm, attention, self.attention.q_a_proj, state.backend)
-        return self.mlp_hc(streams, self.mlp_norm, mlp, self.mlp.shared.gate, state.backend)
+        x = self.attention_hc(x, self.attention_norm, attention, self.attention.q_a_proj, state.backend)
+        return self.mlp_hc(x, self.mlp_norm, mlp, self.mlp.shared.gate, state.backend)
 
 
 def _draft_layers(config: V4Config, count: int, precision: Precision) -> list[Layer]:
@@ -105,7 +105,8 @@ class Draft(nnx.Module):
     def __call__(self, embedded: Float[Array, "tokens hidden"], streams: Streams, state: AttentionBackend) -> Streams:
         rows = Rows(streams.reshape(-1, streams.shape[-1]), state.backend).then(self.hidden_norm.step)
         added = self.from_embed(Input(Rows(embedded, state.backend).then(self.embed_norm.step)))
-        return self.layer(self.from_hidden(Input(rows)).reshape(streams.shape) + added[:, None], state)
+        joined = self.from_hidden(Input(rows)).reshape(streams.shape) + added[:, None]
+        return self.layer(Residual.of(joined), state).streams()
 
 
 class DSparkDraft(DSpark):
@@ -119,10 +120,10 @@ class DSparkDraft(DSpark):
     def __call__(
         self, embedded: Float[Array, "tokens hidden"], state: AttentionBackend
     ) -> Float[Array, "tokens hidden"]:
-        streams = jnp.repeat(embedded[:, None], self.streams, axis=1)
+        x = Residual.of(jnp.repeat(embedded[:, None], self.streams, axis=1))
         for stage in self.stages:
-            streams = stage(streams, state)
-        return self.norm(self.head_hc(streams))
+            x = stage(x, state)
+        return self.norm(self.head_hc(x.streams()))
 
 
 class DeepseekV4(Model):
@@ -139,12 +140,11 @@ class DeepseekV4(Model):
             self.draft = DSparkDraft(config, precision) if config.dspark else Draft(config, precision)
 
     def __call__(self, state: AttentionBackend) -> Streams:
-        streams = jnp.repeat(self.embedded(state.tokens)[:, None], self.streams, axis=1)
-        if not self.taps:
-            return self.layers(streams, state)
-        streams, taps = run_tapped(self.layers, streams, state, self.taps)
-        self.draft.extend_context(taps, state)
-        return streams
+        x = Residual.of(jnp.repeat(self.embedded(state.tokens)[:, None], self.streams, axis=1))
+        x, taps = run_tapped(self.layers, x, state, self.taps)
+        if self.taps:
+            self.draft.extend_context(taps, state)
+        return x.streams()
 
     def abstract_hidden(self, tokens: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((tokens, self.streams, self.config.hidden_size), self.precision.dtype)

@@ -12,7 +12,7 @@ from dsa_jax.config.deepseek_v41 import V41Config
 from dsa_jax.distributed.mesh import Parallel
 from dsa_jax.layers.dspark import DSpark
 from dsa_jax.layers.engram import Engram
-from dsa_jax.layers.hyper_connections import GatedStreams, LateHyperConnection
+from dsa_jax.layers.hyper_connections import GatedStreams, LateHyperConnection, Residual
 from dsa_jax.layers.linear import Input
 from dsa_jax.layers.moe import Moe
 from dsa_jax.layers.norm import RmsNorm
@@ -37,7 +37,7 @@ class Layer(nnx.Module):
 
     def __call__(self, x: GatedStreams, state: AttentionBackend) -> GatedStreams:
         if hasattr(self, "engram"):
-            x = x._replace(streams=self.engram(x.streams, state))
+            x = x._replace(residual=Residual.of(self.engram(x.streams(), state)))
         attention = partial(self.attention, state=state)
         mlp = partial(self.mlp, state=state)
         x = self.attention_hc(x, self.attention_norm, attention, self.attention.q_a_proj, state.backend)
@@ -82,7 +82,7 @@ class DeepseekV41(Model):
     def __call__(self, state: AttentionBackend) -> Float[Array, "tokens hidden"]:
         """With `state.upper`, the result has rows for its tokens alone."""
         x = GatedStreams.of(self.embedded(state.tokens), self.config.streams)
-        run = partial(run_tapped, self.layers, depths=self.taps, streams_of=lambda x: x.streams)
+        run = partial(run_tapped, self.layers, depths=self.taps)
         loops = self.layers.loops
         taps: Taps = {}
         if state.upper:

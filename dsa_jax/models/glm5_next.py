@@ -23,7 +23,7 @@ from dsa_jax.config.sections import (
     read_moe,
 )
 from dsa_jax.distributed.mesh import Parallel
-from dsa_jax.layers.hyper_connections import HyperConnection, Streams
+from dsa_jax.layers.hyper_connections import HyperConnection, Residual, Streams
 from dsa_jax.layers.indexer import Indexer
 from dsa_jax.layers.kda import Kda, KdaConfig
 from dsa_jax.layers.matrix import Matrix
@@ -162,12 +162,12 @@ class Layer(nnx.Module):
         else:
             self.mlp = Moe(config, precision.dtype)
 
-    def __call__(self, streams: Streams, state: AttentionBackend) -> Streams:
+    def __call__(self, x: Residual, state: AttentionBackend) -> Residual:
         attention = partial(self.attention, state=state)
         reader = self.attention.q_proj if isinstance(self.attention, Kda) else self.attention.q_a_proj
-        streams = self.attention_hc(streams, self.attention_norm, attention, reader, state.backend)
+        x = self.attention_hc(x, self.attention_norm, attention, reader, state.backend)
         reader = self.mlp.gate if isinstance(self.mlp, Mlp) else self.mlp.shared.gate
-        return self.mlp_hc(streams, self.mlp_norm, partial(self.mlp, state=state), reader, state.backend)
+        return self.mlp_hc(x, self.mlp_norm, partial(self.mlp, state=state), reader, state.backend)
 
 
 class Glm5Next(Model):
@@ -185,7 +185,7 @@ class Glm5Next(Model):
 
     def __call__(self, state: AttentionBackend) -> Streams:
         streams = jnp.repeat(self.embedded(state.tokens)[:, None], self.config.streams, axis=1)
-        return self.layers(streams, state)
+        return self.layers(Residual.of(streams), state).streams()
 
     def abstract_hidden(self, tokens: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((tokens, self.config.streams, self.config.hidden_size), self.precision.dtype)

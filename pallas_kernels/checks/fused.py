@@ -13,7 +13,7 @@ from pallas_kernels.checks.matmuls import Storage, activations, choices, matrice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
-from pallas_kernels.hyper_connections import Mixer, hc_post, hc_pre
+from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
@@ -96,16 +96,17 @@ def hyper_connections_case(tokens: int, late: bool = False, hidden: int = HIDDEN
     """If `late`, the streams are collapsed by gates that are given."""
 
     def function(inputs: tuple, weights: tuple, *, backend: Backend) -> tuple:
-        streams, result, gates = inputs
+        residual, gates = inputs
         mixer, norm = weights
-        entry = hc_pre(streams, mixer, 20, norm, True, gates=gates, backend=backend)
-        return entry.x, entry.post, entry.carry, entry.gates, hc_post(streams, result, entry, backend=backend)
+        entry = hc_pre(residual, mixer, 20, norm, True, gates=gates, backend=backend)
+        return entry.x, entry.post, entry.carry, entry.gates, entry.streams
 
     logits = STREAMS * (STREAMS + 2)
     scales = jnp.asarray([0.5, 0.7, 1.1], F32) * (STREAMS * hidden) ** -0.5
     mixer = Mixer(normal(2, (logits, STREAMS * hidden), F32), normal(3, (logits,), F32), scales, EPS, EPS)
     gates = normal(5, (tokens, STREAMS), F32) if late else None
-    inputs = normal(0, (tokens, STREAMS, hidden), BF16), normal(1, (tokens, hidden), BF16), gates
+    shares = normal(6, (tokens, STREAMS), F32), jax.nn.softmax(normal(7, (tokens, STREAMS, STREAMS), F32))
+    inputs = Residual(normal(0, (tokens, STREAMS, hidden), BF16), normal(1, (tokens, hidden), BF16), *shares), gates
     return _case(function, inputs, (mixer, Norm(normal(4, (hidden,), F32), EPS)))
 
 

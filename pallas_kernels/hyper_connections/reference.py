@@ -1,8 +1,10 @@
 """The definition of hyper-connections, which is also their XLA path."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -11,6 +13,28 @@ from pallas_kernels.matmul.product import unrounded_product
 from pallas_kernels.rows.reference import inverse_rms
 
 type Streams = Float[Array, "tokens streams hidden"]
+
+
+class Residual(NamedTuple):
+    """The streams after a sublayer, not yet added up. The next sublayer does that as it reads them."""
+
+    before: Streams
+    result: Float[Array, "tokens hidden"]
+    post: Float[Array, "tokens streams"]  # How much of the sublayer's result each stream gets.
+    carry: Float[Array, "tokens streams streams"]  # How much of each stream goes to each: doubly stochastic.
+
+    @staticmethod
+    def of(streams: Streams) -> "Residual":
+        tokens, n, _ = streams.shape
+        unchanged = jnp.broadcast_to(jnp.eye(n, dtype=jnp.float32), (tokens, n, n))
+        return Residual(streams, jnp.zeros_like(streams[:, 0]), jnp.zeros((tokens, n), jnp.float32), unchanged)
+
+    @jax.named_scope("hc_post")
+    def streams(self) -> Streams:
+        added = self.post[..., None] * self.result[:, None]
+        # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
+        carried = (self.carry[:, i, :, None] * self.before[:, i, None] for i in range(self.before.shape[1]))
+        return sum(carried, added).astype(self.before.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -53,10 +77,3 @@ def hc_pre(streams: Streams, mixer: Mixer, rounds: int, gates: Array | None) -> 
     carry = sinkhorn(jax.nn.softmax(carry.reshape(-1, n, n)) + mixer.eps, rounds, mixer.eps)
     own = jax.nn.sigmoid(pre) + mixer.eps
     return weighted_sum(streams, own if gates is None else gates), 2 * jax.nn.sigmoid(post), carry, own
-
-
-def hc_post(streams: Streams, result: Float[Array, "tokens hidden"], post: Array, carry: Array) -> Streams:
-    added = post[..., None] * result[:, None]
-    # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
-    mixed = sum((carry[:, i, :, None] * streams[:, i, None] for i in range(streams.shape[1])), added)
-    return lax.optimization_barrier(mixed.astype(streams.dtype))  # Or XLA keeps the streams in float32.

@@ -1,6 +1,6 @@
-"""A matmul for the logits, then one block for each token does the rest, Sinkhorn's rounds included.
+"""Three launches: the new streams with their logits' sums, the sublayer's input, and the shares for the next time.
 
-Lane l of every warp holds logit l: four to collapse the streams, four for the result, and sixteen to carry them on.
+Sinkhorn's rounds are a long chain that only the next sublayer waits for, so they have the third launch to themselves.
 """
 
 from functools import partial, reduce
@@ -15,17 +15,9 @@ from pallas_kernels.common.lanes import WARP, Lanes
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import BLOCK, FP8, QuantisedActivations
-from pallas_kernels.hyper_connections.reference import Mixer
-from pallas_kernels.matmul import sm80_project
-from pallas_kernels.matmul.product import Product, unrounded_product
+from pallas_kernels.hyper_connections.reference import Mixer, Residual
+from pallas_kernels.hyper_connections.sm80_post import LOGITS, STREAMS, SUMS, WIDTH, post_and_project
 from pallas_kernels.rows import Norm
-
-STREAMS = 4
-LOGITS = 24
-WIDTH = 8  # Channels of a thread.
-SPLIT = 1024  # Inputs of a block of the matmul, which has too few outputs to fill the GPU otherwise.
-MANY_TOKENS = 128  # Below this, XLA does better by fusing `hc_post` with what comes before it.
-FEW_TOKENS = 512  # Up to here that matmul is ours, in one launch where XLA takes four.
 
 
 def unsupported_reason(streams: Array) -> str | None:
@@ -35,8 +27,65 @@ def unsupported_reason(streams: Array) -> str | None:
     return None
 
 
-def hc_post_is_faster(streams: Array) -> bool:
-    return len(streams) >= MANY_TOKENS
+@partial(jax.jit, static_argnames=("rounds", "ue8m0"))
+def hc_pre(
+    residual: Residual, mixer: Mixer, rounds: int, norm: Norm, ue8m0: bool | None, gates: Array | None
+) -> tuple[Array, Array, QuantisedActivations | None, Array, Array, Array]:
+    streams, sums = post_and_project(residual, mixer.weight)
+    x, *rounded = _collapse(streams, (sums, mixer) if gates is None else gates, norm, ue8m0)
+    return streams, x, QuantisedActivations(*rounded) if rounded else None, *_shares(sums, mixer, rounds)
+
+
+def _logit(sums: Ref, mixer: Ref, token: Array, lane: Array, span: int) -> Array:
+    """Lane l gets logit l % span, if that is under `span - 1`. Each `span` lanes add up some of the terms."""
+    column = jnp.minimum(lane & (span - 1), LOGITS - 1)
+    wanted = jnp.where(lane & (span - 1) == span - 1, LOGITS, column)
+    groups = WARP // span
+    first = (lax.div(lane, span) * sums.shape[1] + token) * SUMS + wanted
+    terms = [lanes.load(sums, first + i * sums.shape[1] * SUMS, 1)[0] for i in range(0, sums.shape[0], groups)]
+    scale = mixer.scales[jnp.minimum(column >> 2, 2)]
+    base = mixer.base[column]
+    total = lanes.across(lax.add, reduce(lax.add, terms), groups, span)
+    mean_square = simt.shuffle(total, WARP - 1) * (1 / mixer.weight.shape[1])
+    return total * lax.rsqrt(mean_square + mixer.norm_eps) * scale + base
+
+
+def _collapse(streams: Array, gates: Array | tuple[Array, Mixer], norm: Norm, ue8m0: bool | None) -> list[Array]:
+    """A block for each token. The gates are given, or else what they are made from."""
+    tokens, _, hidden = streams.shape
+
+    def hyper_connection(streams: Ref, gates: Ref, norm: Norm, x: Ref, *rest: Ref) -> None:
+        *rounded, scratch = rest
+        token = lax.axis_index("block")
+        thread = simt.thread_id()
+        first = thread * WIDTH
+        each = [lanes.load(streams.at[token], first + i * hidden, WIDTH) for i in range(STREAMS)]
+        gains = lanes.load(norm.weight, first, WIDTH)
+        if isinstance(gates, tuple):
+            sums, mixer = gates
+            gate = lanes.sigmoid(_logit(sums, mixer, token, thread & (WARP - 1), 2 * STREAMS)) + mixer.eps
+            shares = [simt.shuffle(gate, i) for i in range(STREAMS)]
+        else:
+            shares = lanes.load(gates.at[token], 0, STREAMS)
+        values = lanes.to_bfloat16([reduce(lax.add, map(lax.mul, shares, same)) for same in zip(*each, strict=True)])
+        factor = Lanes(hidden // WIDTH, thread, scratch).inverse_rms(values, norm.eps)
+        values = lanes.to_bfloat16([value * factor * gain for value, gain in zip(values, gains, strict=True)])
+        lanes.store(x.at[token], first, values, True)
+        if ue8m0 is not None:
+            lanes.store_rounded(rounded, token, first, values, ue8m0, True)
+
+    shapes = [((tokens, hidden), streams.dtype)]
+    shapes += [((tokens, hidden), FP8), ((hidden // BLOCK, tokens), jnp.float32)] * (ue8m0 is not None)
+    return launch(
+        hyper_connection,
+        streams,
+        gates,
+        norm,
+        out_type=[ShapeDtypeStruct(*shape) for shape in shapes],
+        blocks=tokens,
+        warpgroups=hidden // WIDTH // WARPGROUP,
+        scratch_types=[lanes.scratch()],
+    )
 
 
 def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
@@ -47,85 +96,22 @@ def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
     return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 1, eps), STREAMS, eps), normalise(x, 4, eps))
 
 
-@partial(jax.jit, static_argnames=("rounds", "ue8m0"))
-def hc_pre(
-    streams: Array, mixer: Mixer, rounds: int, norm: Norm, ue8m0: bool | None, gates: Array | None
-) -> tuple[Array, QuantisedActivations | None, Array, Array, Array | None]:
-    tokens, _, hidden = streams.shape
-    flat = streams.reshape(tokens, -1)
-    if tokens <= FEW_TOKENS:
-        (sums,) = sm80_project.project([Product(flat, mixer.weight, jnp.float32)], splits=flat.shape[1] // SPLIT)
-    else:
-        sums = unrounded_product(flat, mixer.weight)[None]
+def _shares(sums: Array, mixer: Mixer, rounds: int) -> list[Array]:
+    """A warp for each token. Four lanes have the gates, four the result's shares, and sixteen those of the carry."""
+    tokens = sums.shape[1]
+    warps = WARPGROUP // WARP
 
-    def hyper_connection(flat: Ref, sums: Ref, mixer: Ref, norm: Norm, gates: Ref, *refs: Ref) -> None:
-        x, post, carry, *rest = refs
-        token = lax.axis_index("block")
+    def hyper_connection_shares(sums: Ref, mixer: Ref, post: Ref, carry: Ref, gates: Ref) -> None:
         thread = simt.thread_id()
-        block = Lanes(hidden // WIDTH, thread, rest[-1])
         lane = thread & (WARP - 1)
-        first = thread * WIDTH
-        each = [lanes.load(flat.at[token], first + i * hidden, WIDTH) for i in range(STREAMS)]
-        gains = lanes.load(norm.weight, first, WIDTH)
-        mine = jnp.minimum(lane, LOGITS - 1)
-        logit = reduce(lax.add, (sums[i, token, mine] for i in range(sums.shape[0])))
-        scale = mixer.scales[jnp.minimum(mine >> 2, 2)]
-        base = mixer.base[mine]
-        logit = logit * block.inverse_rms(sum(each, []), mixer.norm_eps) * scale + base
-
+        token = jnp.minimum(lax.axis_index("block") * warps + (thread >> 5), tokens - 1)
+        logit = _logit(sums, mixer, token, lane, WARP)
         gate = lanes.sigmoid(logit)
-        if gates is None:
-            shares = [simt.shuffle(gate, i) + mixer.eps for i in range(STREAMS)]
-        else:
-            shares = lanes.load(gates.at[token], 0, STREAMS)
-            lanes.store(rest[-2].at[token], lane & 3, [gate + mixer.eps], thread < STREAMS)
-        values = lanes.to_bfloat16([reduce(lax.add, map(lax.mul, shares, same)) for same in zip(*each, strict=True)])
-        factor = block.inverse_rms(values, norm.eps)
-        values = lanes.to_bfloat16([value * factor * gain for value, gain in zip(values, gains, strict=True)])
-        lanes.store(x.at[token], first, values, True)
-        if ue8m0 is not None:
-            lanes.store_rounded(rest[:2], token, first, values, ue8m0, True)
+        lanes.store(gates.at[token], lane & 3, [gate + mixer.eps], lane >> 2 == 0)
+        lanes.store(post.at[token], lane & 3, [2 * gate], lane >> 2 == 1)
+        mixing = _sinkhorn(simt.shuffle(logit, 2 * STREAMS + (lane & 15)), rounds, mixer.eps)
+        lanes.store(carry.at[token], lane, [mixing], lane < 16)
 
-        @pl.when(thread < WARP)
-        def _() -> None:
-            lanes.store(post.at[token], lane & 3, [2 * gate], lane >> 2 == 1)
-            mixing = _sinkhorn(simt.shuffle(logit, 2 * STREAMS + (lane & 15)), rounds, mixer.eps)
-            lanes.store(carry.at[token], lane, [mixing], lane < 16)
-
-    shapes = [((tokens, hidden), streams.dtype), ((tokens, 4), jnp.float32), ((tokens, 4, 4), jnp.float32)]
-    shapes += [((tokens, hidden), FP8), ((hidden // BLOCK, tokens), jnp.float32)] * (ue8m0 is not None)
-    shapes += [((tokens, 4), jnp.float32)] * (gates is not None)
-    x, post, carry, *rounded = launch(
-        hyper_connection,
-        flat,
-        sums,
-        mixer,
-        norm,
-        gates,
-        out_type=[ShapeDtypeStruct(*shape) for shape in shapes],
-        blocks=tokens,
-        warpgroups=hidden // WIDTH // WARPGROUP,
-        scratch_types=[lanes.scratch()],
-    )
-    own = None if gates is None else rounded.pop()
-    return x, QuantisedActivations(*rounded) if rounded else None, post, carry, own
-
-
-@jax.jit
-def hc_post(streams: Array, result: Array, post: Array, carry: Array) -> Array:
-    tokens, _, hidden = streams.shape
-    parts = hidden // (WIDTH * WARPGROUP)
-
-    def hyper_connection_mix(streams: Ref, result: Ref, post: Ref, carry: Ref, out: Ref) -> None:
-        token = lax.div(lax.axis_index("block"), parts)
-        part = lax.rem(lax.axis_index("block"), parts)
-        first = (part * WARPGROUP + simt.thread_id()) * WIDTH
-        each = [lanes.load(result.at[token], first, WIDTH)]
-        each += [lanes.load(streams.at[token], first + i * hidden, WIDTH) for i in range(STREAMS)]
-        shares = lanes.load(post.at[token], 0, STREAMS) + lanes.load(carry.at[token], 0, STREAMS**2)
-        for i in range(STREAMS):
-            mixed = [reduce(lax.add, map(lax.mul, shares[i::STREAMS], same)) for same in zip(*each, strict=True)]
-            lanes.store(out.at[token], first + i * hidden, mixed, True)
-
-    out_type = ShapeDtypeStruct(streams.shape, streams.dtype)
-    return launch(hyper_connection_mix, streams, result, post, carry, out_type=out_type, blocks=tokens * parts)
+    shapes = (tokens, STREAMS), (tokens, STREAMS, STREAMS), (tokens, STREAMS)
+    out_type = [ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    return launch(hyper_connection_shares, sums, mixer, out_type=out_type, blocks=pl.cdiv(tokens, warps))

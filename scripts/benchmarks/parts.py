@@ -20,7 +20,7 @@ from dsa_jax.models import Model
 OTHER = "routing, sampling and XLA's fusions"
 PARTS = {  # By kernel name. The first that matches counts.
     "experts": "routed_matmul|grouped_|^expert_",
-    "hyper-connections": "hyper_connection|split_matmul",
+    "hyper-connections": "hyper_connection",
     "dense matmuls": "matmul|gemm|nvjet|cutlass|xmma",
     "attention": "sparse_attention",
     "recurrence": "^kda_",

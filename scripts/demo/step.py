@@ -17,6 +17,7 @@ from dsa_jax.attention.cache_free import CacheFreeAttention
 from dsa_jax.layers.linear import Input
 from dsa_jax.model_loader import checkpoint
 from pallas_kernels.common.arrays import contract
+from pallas_kernels.hyper_connections import Residual
 from pallas_kernels.rows import Rows, SwiGlu
 
 GUIDED_LAYERS = 2, 3
@@ -127,7 +128,7 @@ class Trainer:
 
         state = CacheFreeAttention(tokens, selector)
         streams = jnp.repeat(embedded(tokens)[:, None], model.streams, axis=1)
-        streams = model.layers(streams, state)
+        streams = model.layers(Residual.of(streams), state).streams()
         loss, right = predict(model.logits(streams), following, weights)
         drafts = model.draft_logits(model.draft(embedded(following), streams, CacheFreeAttention(following)))
         # The block is only ever asked about tokens that the model wrote.

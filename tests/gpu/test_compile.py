@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import hyper_connections
 from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.paging import Pages
@@ -107,15 +106,6 @@ def index_queries(tokens):
     return Op(function, (spec(BF16, tokens, 64, 128), rope(tokens)), None)
 
 
-def mixing(tokens):
-    def function(inputs, _):
-        streams, result, post, carry = inputs
-        return hyper_connections.hc_post(streams, result, hyper_connections.Entry(None, None, post, carry))
-
-    inputs = spec(BF16, tokens, 4, 4096), spec(BF16, tokens, 4096), spec(F32, tokens, 4), spec(F32, tokens, 4, 4)
-    return Op(function, inputs, None)
-
-
 V4_ROWS = Fp8Rows(512, 64, 64)
 V32_ROWS = Fp8Rows(576, 64, 128)
 AWQ = Int4(128, "float16", zero_points=True)
@@ -185,7 +175,8 @@ KERNELS = {
         "V4-Flash": stacked.hyper_connection(1, 4096),
         "V4-Pro": stacked.hyper_connection(512, 7168),
     },
-    "hyper_connection_mix": {"V4-Flash": mixing(8192)},
+    "hyper_connection_post": {"V4-Flash": stacked.hyper_connection(8192, 4096)},
+    "hyper_connection_shares": {"V4.1-Flash": stacked.hyper_connection(64, 5120)},
     "rows_Norm": {"V3.2": stacked.norm(64, 7168)},
     "rows_Gated": {"V4": stacked.gated(64, 4, 1024)},
     "rows_rope": {"V4": rope_in_place(64)},

@@ -137,13 +137,14 @@ def gated(tokens, ratio, dim):
 
 
 def hyper_connection(tokens, hidden):
-    def function(streams, weights):
+    def function(residual, weights):
         mixer, norm = weights
-        entry = hyper_connections.hc_pre(streams, mixer, 20, norm, True)
-        return entry.x, entry.post, entry.carry
+        entry = hyper_connections.hc_pre(residual, mixer, 20, norm, True)
+        return entry.x, entry.post, entry.carry, entry.streams
 
     mixer = hyper_connections.Mixer(spec(F32, 24, 4 * hidden), spec(F32, 24), spec(F32, 3), 1e-6, 1e-6)
-    return Op(function, spec(BF16, tokens, 4, hidden), (mixer, Norm(spec(F32, hidden), 1e-6)))
+    shapes = spec(BF16, tokens, 4, hidden), spec(BF16, tokens, hidden), spec(F32, tokens, 4), spec(F32, tokens, 4, 4)
+    return Op(function, hyper_connections.Residual(*shapes), (mixer, Norm(spec(F32, hidden), 1e-6)))
 
 
 def routing(tokens, count, rule=Rule(6, "sqrtsoftplus", True, 1.5)):  # noqa: B008

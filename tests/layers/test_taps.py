@@ -10,6 +10,7 @@ from dsa_jax.attention.paged import PagedAttention
 from dsa_jax.layers.params import param
 from dsa_jax.layers.stack import Layers
 from dsa_jax.layers.taps import run_tapped
+from pallas_kernels.hyper_connections import Residual
 from tests.support.reference_models import make_batch, one_rank
 
 FACTORS = [5, 7, 2, 3, 2, 3, 2, 3, 11]
@@ -21,7 +22,7 @@ class Scale(nnx.Module):
         self.unused = param((), jnp.float32)
 
     def __call__(self, x, state):
-        return self.factor * x
+        return Residual.of(self.factor * x.streams())
 
 
 @pytest.mark.parametrize("depths", [(6, 7, 8), (0, 0, 1), (9, 2, 3, 4)])
@@ -31,10 +32,10 @@ def test_each_is_the_mean_of_the_streams_at_its_depth_and_the_loop_stays_one(dep
     streams = np.arange(24, dtype="f4").reshape(3, 4, 2)
 
     def run(x):
-        return run_tapped(layers, x, PagedAttention(make_batch([1, 2, 3]), one_rank([])), depths)
+        return run_tapped(layers, Residual.of(x), PagedAttention(make_batch([1, 2, 3]), one_rank([])), depths)
 
     traced = jax.jit(run).trace(streams)
     assert [eqn.params["length"] for eqn in traced.jaxpr.eqns if eqn.primitive.name == "scan"] == [3]
     last, taps = traced.lower().compile()(streams)
-    np.testing.assert_array_equal(last, np.prod(FACTORS) * streams)
+    np.testing.assert_array_equal(last.streams(), np.prod(FACTORS) * streams)
     np.testing.assert_equal(jax.device_get(taps), {n: np.prod(FACTORS[:n]) * streams.mean(1) for n in depths})

@@ -16,6 +16,7 @@ from dsa_jax.config.parser import parse_config
 from dsa_jax.distributed.mesh import make_mesh
 from dsa_jax.model_loader import checkpoint
 from dsa_jax.presets import PRESETS
+from pallas_kernels.hyper_connections import Residual
 from tests.support import raw_checkpoints as raw
 from tests.support.marks import slow
 from tests.support.reference_models import (
@@ -81,7 +82,11 @@ def norm(x, gain=1.0):
 def test_two_draft_steps_follow_the_formula(tmp_path, family):
     own, stored, v4 = with_mtp(tmp_path, family), raw.read(family), "v4" in family
     embed, head = (raw.matrix(stored, n) for n in (("embed", "head") if v4 else ("model.embed_tokens", "lm_head")))
-    layer = runner(load_model(tmp_path / "alone", num_hidden_layers=1), lambda m, x, state: m.layers[0](x, state))
+
+    def first_layer(model, x, state):
+        return model.layers[0](Residual.of(x), state).streams() if v4 else model.layers[0](x, state)
+
+    layer = runner(load_model(tmp_path / "alone", num_hidden_layers=1), first_layer)
 
     def plain(tokens, h):
         e, h = norm(embed[tokens], own["enorm.weight"]), norm(h, own["hnorm.weight"])
