@@ -6,6 +6,7 @@ A block adds up its warps' sums, and `hc_pre` adds up the blocks'.
 """
 
 from functools import reduce
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -36,7 +37,7 @@ def _terms(weight: Ref, first: Array) -> list[Words]:
     """A thread's weights, as the first operands of two products."""
     values = lanes.load(weight, first, WIDTH)
     high = lanes.pack(values)
-    low = lanes.pack(list(map(lax.sub, values, lanes.to_bfloat16(values))))
+    low = lanes.pack(list(map(lax.sub, values, lanes.unpack(high))))
     return [[high[i], low[i], high[i + 1], low[i + 1]] for i in (0, 2)]
 
 
@@ -45,12 +46,15 @@ def _mma(a: Words, b: Words, sums: Words) -> Words:
     return list(simt.ptx(text, *a, *b, *sums, out=(jnp.float32,) * 4))
 
 
-def _mixed(residual: Residual, token: Array, first: Array) -> list[Words]:
-    """A thread's channels of each new stream."""
-    each = [lanes.load(residual.result.at[token], first, WIDTH)]
-    each += [lanes.load(residual.before.at[token, i], first, WIDTH) for i in range(STREAMS)]
+def _read(residual: Residual, token: Array, first: Array) -> tuple[list[Words], Words]:
+    """A thread's channels of the result and of each stream, and their shares."""
+    rows = [residual.result.at[token], *(residual.before.at[token, i] for i in range(STREAMS))]
     shares = lanes.load(residual.post.at[token], 0, STREAMS) + lanes.load(residual.carry.at[token], 0, STREAMS**2)
-    channels = list(zip(*each, strict=True))
+    return [simt.read(row, 2 * first, WIDTH // 2, once=True) for row in rows], shares
+
+
+def _mixed(rows: list[Words], shares: Words) -> list[Words]:
+    channels = list(zip(*map(lanes.unpack, rows), strict=True))
     return [
         lanes.pack([reduce(lax.add, map(lax.mul, shares[i::STREAMS], same)) for same in channels])
         for i in range(STREAMS)
@@ -81,6 +85,11 @@ def post_and_project(residual: Residual, weight: Weight) -> tuple[Array, Array]:
         row = (thread >> 2) & 7  # The token that it mixes, and the logit that it sums, within a tile.
         quarter = thread & 3
         first = split * CHANNELS + (warp * 4 + quarter) * WIDTH
+
+        def read(turn: Array | int) -> Any:
+            return _read(residual, jnp.minimum((turn * walkers + walker) * TILE + row, tokens - 1), first)
+
+        earliest = read(0)
         weights = [
             [_terms(weight, ((logit + row) * STREAMS + i) * hidden + first) for i in range(STREAMS)]
             for logit in range(0, LOGITS, TILE)
@@ -92,12 +101,13 @@ def post_and_project(residual: Residual, weight: Weight) -> tuple[Array, Array]:
             simt.prefetch(residual.before.at[token], 2 * (quarter * hidden + first), wanted)
             simt.prefetch(residual.result.at[token], 2 * first, wanted & (quarter == 0))
 
-        def work(turn: Array | int) -> None:
+        def work(turn: Array | int, given: Any) -> Any:
             start = (turn * walkers + walker) * TILE
             if AHEAD and tiles > walkers:
                 prefetch(start + AHEAD * walkers * TILE + row)
+            following = read(turn + 1) if tiles > walkers else None  # In flight while this tile is worked on.
             token = jnp.minimum(start + row, tokens - 1)
-            mixed = _mixed(residual, token, first)
+            mixed = _mixed(*given)
             for i, words in enumerate(mixed):
                 simt.write(streams.at[token, i], 2 * first, words, start + row < tokens)
 
@@ -117,11 +127,12 @@ def post_and_project(residual: Residual, weight: Weight) -> tuple[Array, Array]:
             parts = [simt.load_shared(shared + 4 * (i * TILE * SUMS + mine), jnp.float32)[0] for i in range(WARPS)]
             wanted = thread < jnp.minimum(tokens - start, TILE) * SUMS
             simt.write(sums.at[split], 4 * (start * SUMS + mine), [reduce(lax.add, parts)], wanted)
+            return following
 
         if tiles == walkers:
-            work(0)
+            work(0, earliest)
         else:
-            pl.loop(0, lax.div(tiles - walker + walkers - 1, walkers))(work)
+            lax.fori_loop(0, lax.div(tiles - walker + walkers - 1, walkers), work, earliest)
 
     return launch(
         hyper_connection_post,
