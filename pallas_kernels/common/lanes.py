@@ -36,7 +36,7 @@ def load(ref: Ref, first: Array | int, count: int) -> Values:
     """Values of a bfloat16 or float32 array, counted from the start of `ref`."""
     size = ref.dtype.itemsize
     words = simt.read(ref, first * size, count * size // 4)
-    return list(map(as_float, words)) if size == 4 else _unpack(words)
+    return list(map(as_float, words)) if size == 4 else unpack(words)
 
 
 def store(ref: Ref, first: Array | int, values: Values, where: Array | bool) -> None:
@@ -51,7 +51,7 @@ def pack(values: Values) -> list[Array]:
     return list(simt.ptx(text, *values, out=(jnp.int32,) * n, pure=True))
 
 
-def _unpack(words: Sequence[Array]) -> Values:
+def unpack(words: Sequence[Array]) -> Values:
     n = 2 * len(words)
     text = "".join(
         f"shl.b32 ${i}, ${n + i // 2}, 16; and.b32 ${i + 1}, ${n + i // 2}, 0xFFFF0000; " for i in range(0, n, 2)
@@ -60,7 +60,7 @@ def _unpack(words: Sequence[Array]) -> Values:
 
 
 def to_bfloat16(values: Values) -> Values:
-    return _unpack(pack(values))
+    return unpack(pack(values))
 
 
 def reciprocal(x: Array) -> Array:
