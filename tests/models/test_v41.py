@@ -1,5 +1,8 @@
 """DeepSeek-V4.1 in float32, against what mlx-vlm computed from the same checkpoint."""
 
+from dataclasses import replace
+from itertools import cycle
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from dsa_jax.model_loader.loader import ModelLoader
 from dsa_jax.worker.steps import Forward
 from dsa_jax.worker.worker import Worker
 from tests.spec_decode import test_dspark
+from tests.spec_decode.test_speculation import assert_same, counted, drafting, oracle
 from tests.support.marks import slow
 from tests.support.reference_models import FIXTURES, expected, load_model, relative_error
 
@@ -142,3 +146,22 @@ def test_drafts_are_the_same_after_a_prompt_that_skipped(tmp_path):
         )
         assert skipped.token_ids == whole.token_ids
         assert relative_error(*(test_dspark.block(seen, seed, 1, 5) for seed in (1, 2))) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_drafts_preemptions_and_skipping_together_change_no_reply(llm, tmp_path):
+    """Eight pages hold the three prompts, but not their replies. The long one makes way, and is computed again."""
+    rng = np.random.default_rng(1)
+    prompts = [rng.integers(0, 95, length).tolist() for length in (230, 235, 1520)]
+    sampled = SamplingParams(max_tokens=90, min_tokens=90, seed=3, logprobs=0)
+    params = [replace(sampled, repetition_penalty=1.3, prompt_logprobs=0), greedy(90, logprobs=0), sampled]
+    wanted = llm.generate(prompts, [replace(one, prompt_logprobs=0) for one in params])  # So nothing is skipped.
+    sizes = SIZES | {"max_total_tokens": 2048, "max_running_requests": 3, "chunked_prefill_size": 255}
+    with test_dspark.watched(test_dspark.v41_with_drafter(tmp_path), **sizes) as (tight, _):
+        assert tight._engine.limits.skipping_buckets
+        drafter = oracle(prompts, [one.token_ids for one in wanted], cycle([0, 0, 1, 0, 5, 0, 2]))
+        with drafting(tight, drafter), counted(tight) as counts:
+            found = tight.generate(prompts, params)
+    assert counts["accepted"] and tight._engine.event_loop.router.schedulers[0].preemptions
+    assert_same(found, wanted)
+    np.testing.assert_allclose(found[0].prompt_logprobs[1:], wanted[0].prompt_logprobs[1:], atol=TOLERANCE)

@@ -172,27 +172,31 @@ def test_v41s_logits(tmp_path, options):
 
 
 @pytest.mark.slow
-def test_a_decode_server_drafts_from_the_context_that_it_fetched():
+@pytest.mark.parametrize("family", [V4, V41])
+def test_a_decode_server_drafts_from_the_context_that_it_fetched(family, tmp_path):
+    """V4.1's also needs Engram's last ids, and the first token of a pair."""
+    folder = v41_with_drafter(tmp_path) if family == V41 else FIXTURES / family
     options = Options(**SIZES | {"max_running_requests": 1}, speculative_num_steps=5, warmup=False)
-    wanted = expected(V4)
-    prompt, answer = np.split(wanted["long.text"], [-REPLY])
-    body = {"prompt": prompt.tolist(), "max_tokens": REPLY, "temperature": 0, "seed": 1}
+    wanted = expected(family)
+    text = wanted["long.text"].tolist()
     with ExitStack() as stack:
         seen = stack.enter_context(watching(5))
 
         def start(role):
-            engine = Engine(FIXTURES / V4, options, transfers=True)
+            engine = Engine(folder, options, transfers=True)
             stack.callback(engine.event_loop.close)
             return stack.enter_context(serving(SimpleNamespace(_engine=engine), role=role)).http
 
         decode = start(Role("decode", [str(start(Role("prefill", (), 300)).base_url)], 300))
-        reply = decode.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True}).json()
+        for seed, skip in enumerate([0, 1], 1):  # An odd and an even length.
+            body = {"prompt": text[: skip - REPLY], "max_tokens": REPLY - skip, "temperature": 0, "seed": seed}
+            reply = decode.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True}).json()
+            assert reply["choices"][0]["token_ids"] == text[skip - REPLY :]
+            steps = [n for n in range(1, REPLY - skip) if (seed, n, 0) in seen]
+            assert len(steps) > 3
+            for n in steps:
+                assert relative_error(block(seen, seed, n, 5), wanted["long.logits"][skip + n - 1]) < 1e-4
         assert Client(decode)["local_prefills_total"] == 0
-    assert reply["choices"][0]["token_ids"] == answer.tolist()
-    steps = [generated for seed, generated, place in seen if (seed, place) == (1, 0) and generated < REPLY]
-    assert len(steps) > 3
-    for generated in steps:
-        assert relative_error(block(seen, 1, generated, 5), wanted["long.logits"][generated - 1]) < 1e-4
 
 
 @pytest.mark.ci
