@@ -190,3 +190,13 @@ def selection_errors(chosen, scores):
         elif wanted < len(visible):
             errors[token] = max(np.delete(visible, taken).max() - visible[taken].min(), 0) / visible.std()
     return errors
+
+
+def shortfalls(chosen, scores):
+    """For each token, how far its entries score below the best ones on average, in deviations of its scores."""
+    found = np.zeros(len(chosen))
+    for token, (row, own) in enumerate(zip(chosen, scores, strict=True)):
+        visible = own[np.isfinite(own)]
+        if len(row) < len(visible):
+            found[token] = (np.sort(visible)[-len(row) :].mean() - own[row].mean()) / visible.std()
+    return found

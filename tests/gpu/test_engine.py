@@ -22,6 +22,7 @@ from dsa_jax.model_loader import checkpoint
 from dsa_jax.model_loader.loader import DEMO_FOLDER
 from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import gpu_unsupported_reason
+from pallas_kernels.rows import Rows
 from tests.gpu import replay
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
@@ -95,11 +96,12 @@ def unquantised(raw):
 
 
 class Errors(NamedTuple):
-    """The worst token's. `replay` defines the first two, and the last is in nats."""
+    """The worst token's. `replay` defines the first two, and the third is in nats."""
 
     logits: float
     selections: float
     logprobs: float
+    shortfall: float = np.inf  # Not a token's, but the mean over a prompt or a reply. Rounding hides less in that.
 
 
 class Case(NamedTuple):
@@ -123,9 +125,12 @@ CASES = {
     "v4-bfloat16-drafts": Case(unquantised(V4), SPARSE | STREAMS, Errors(0.045, 0.55, 0.09), drafts=2),
     # FP4 experts take the grouped kernel only above 256 tokens.
     "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
-    # Its index keys and queries are FP4, which moves selections more.
+    # Its index keys and queries are FP4, which moves the worst token's selection as far as a fault would.
     "v41-fp4": Case(
-        V41, DENSE | {"two_level_indexer", "topk", "hyper_connections", "host_rows"}, Errors(0.24, 3.0, 0.42), chunk=318
+        V41,
+        DENSE | {"two_level_indexer", "topk", "hyper_connections", "host_rows"},
+        Errors(0.24, 3.0, 0.42, shortfall=0.085),
+        chunk=318,
     ),
     "mla-20-heads": Case(unquantised(TWENTY_HEADS), DENSE, Errors(0.08, 0, 0.16)),
 }
@@ -192,13 +197,15 @@ def compare(reference, tokens, rows, completion, shared):
     selections = selections_of(rows)
     logits, scores = reference(tokens, selections)
     assert scores.keys() == selections.keys()
+    count = len(completion.token_ids)
     by_selection = np.zeros(len(tokens))
+    shortfalls = [0.0]
     for layer, chosen in selections.items():
         by_selection = np.maximum(by_selection, replay.selection_errors(chosen, scores[layer]))
+        shortfalls += map(np.mean, np.split(replay.shortfalls(chosen, scores[layer]), [1 - count]))
         if shared[layer]:
             assert np.array_equal(chosen, selections[layer - 1])
     by_logits = replay.logit_errors(np.stack([row.logits for row in rows]), logits)
-    count = len(completion.token_ids)
     logprobs = log_softmax(logits[-count:], axis=1)[np.arange(count), completion.token_ids]
     by_logprob = np.abs(logprobs - completion.logprobs)
     print(
@@ -206,7 +213,7 @@ def compare(reference, tokens, rows, completion, shared):
         f"at token {by_logits.argmax()}; selections by {by_selection.max():.3f} at token {by_selection.argmax()}; "
         f"log-probabilities by {by_logprob.max():.3f}"
     )
-    return Errors(by_logits.max(), by_selection.max(), by_logprob.max())
+    return Errors(by_logits.max(), by_selection.max(), by_logprob.max(), max(shortfalls))
 
 
 def exceeded(name, folder, monkeypatch):
@@ -249,8 +256,8 @@ def one_wrong_token_in_decode(monkeypatch):
 
 
 def first_layers_weights(monkeypatch):
-    layer_at = Layers._layer_at
-    monkeypatch.setattr(Layers, "_layer_at", lambda self, loop, first, _: layer_at(self, loop, first, 0))
+    layer_at = Layers.layer_at
+    monkeypatch.setattr(Layers, "layer_at", lambda self, loop, first, _: layer_at(self, loop, first, 0))
 
 
 def short_window_in_decode(monkeypatch):
@@ -272,6 +279,16 @@ def unweighted_index_head(monkeypatch):
     monkeypatch.setattr(PagedAttention, "select", without_one)
 
 
+def wrong_query_scale_in_decode(monkeypatch):
+    select = PagedAttention.select_two_level
+
+    def with_one_doubled(self, cache, q, *arguments):
+        doubled = Rows(q.array().at[..., :32].multiply(2), self.backend)
+        return select(self, cache, doubled if self.batch.decode else q, *arguments)
+
+    monkeypatch.setattr(PagedAttention, "select_two_level", with_one_doubled)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "plant", "shows_in"),
@@ -280,6 +297,7 @@ def unweighted_index_head(monkeypatch):
         ("v4-fp4", first_layers_weights, "logits"),
         ("v4-bfloat16-drafts", short_window_in_decode, "logits"),
         ("v32-bfloat16", unweighted_index_head, "selections"),
+        ("v41-fp4", wrong_query_scale_in_decode, "shortfall"),
     ],
 )
 def test_a_planted_fault_is_caught(name, plant, shows_in, tmp_path, monkeypatch):
