@@ -118,7 +118,7 @@ def _place(engram: Engram, token_keys: np.ndarray, mesh: Mesh) -> None:
     engram.token_keys.set_value(from_host(token_keys, everywhere))
     for part in engram.embed.parts:
         device = mesh.local_devices[0]
-        if device.platform == "gpu" and reads_in_place("auto"):
+        if device.platform == "gpu" and reads_in_place(part.table, "auto"):
             page_lock(part.table, device.local_hardware_id)
         part.addresses.set_value(from_host(part.table.addresses(), everywhere))
 

@@ -126,7 +126,7 @@ class CompiledSteps:
         """From now on, the programs with layers are kept on disk in a form that needs no tracing."""
         model = self.model
         tables = engram.tables(model)
-        if tables and not reads_in_place(self.options.kernel_backend):
+        if not all(reads_in_place(table, self.options.kernel_backend) for table in tables):
             return  # A program that calls the host can be neither saved nor lowered in another process.
         methods = [module.method for _, module in nnx.iter_modules(model) if isinstance(module, Matrix)]
         shapes = [(x.shape, x.dtype, x.sharding.spec) for x in self.weights.shapes]

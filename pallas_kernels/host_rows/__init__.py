@@ -40,7 +40,7 @@ def read_rows(
     return lax.bitcast_convert_type(found, table.dtype)
 
 
-def reads_in_place(backend: Backend) -> bool:
+def reads_in_place(table: HostTable, backend: Backend) -> bool:
     """Whether `read_rows` takes the GPU kernel."""
-    has_kernel = any(row.target in dispatch.gpu_targets() for row in READ.table)
+    has_kernel = any(row.target in dispatch.gpu_targets() and not row.unsupported_reason(table) for row in READ.table)
     return backend in ("auto", "gpu") and has_kernel and not dispatch.withheld_reason(READ.name)

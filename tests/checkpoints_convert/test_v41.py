@@ -20,6 +20,8 @@ from dsa_jax import models
 from dsa_jax.config.parser import parse_config
 from dsa_jax.model_loader import checkpoint, engram
 from dsa_jax.presets import PRESETS
+from pallas_kernels import dispatch
+from pallas_kernels.host_rows import HostTable, reads_in_place
 from tests.checkpoints_convert.test_published import formats, used
 from tests.support import raw_checkpoints
 from tests.support.published import ITEM_BYTES
@@ -208,3 +210,10 @@ def test_a_process_that_lowers_programs_is_sent_no_table():
     )
     assert table.pieces and not sent.pieces
     assert repr(sent) == repr(table)  # Which is part of a program's key on disk.
+
+
+def test_a_gpu_calls_the_host_for_rows_that_its_kernel_cannot_read():
+    """So their programs must be lowered in the engine's own process, which has the table."""
+    with dispatch.assume("h100"):
+        found = [reads_in_place(HostTable(9, width, np.dtype("u1"), 9), "auto") for width in (8, 2)]
+    assert found == [True, False]
