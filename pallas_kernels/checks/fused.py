@@ -14,6 +14,7 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
 from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
+from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
@@ -145,7 +146,8 @@ def routed_case(storage: Storage, tokens: int, active: int, experts: int) -> Cas
 
     def function(inputs: tuple, weights: tuple, *, backend: Backend) -> Array:
         x, chosen = inputs
-        return through_experts(x, chosen, weights[0], between, weights[1], backend)
+        gate = Gate(None, ue8m0=True) if rounds_inputs(storage) else None
+        return through_experts(x, chosen, weights[0], between, weights[1], backend, gate)
 
     inputs = activations(storage, BF16, tokens, HIDDEN), choices(tokens, active, experts)
     shapes = (experts, 2, EXPERT_WIDTH, HIDDEN), (experts, HIDDEN, EXPERT_WIDTH)

@@ -9,7 +9,15 @@ from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Quantised, QuantisedActivations
-from pallas_kernels.grouped_matmul import grouped_matmul, sm80_routed, sm80_sort, sm90_routed
+from pallas_kernels.grouped_matmul import (
+    grouped_matmul,
+    sm80_routed,
+    sm80_sort,
+    sm90_fp4_streamed,
+    sm90_quantised,
+    sm90_routed,
+)
+from pallas_kernels.matmul import sm90_kernel
 from pallas_kernels.matmul.gate import Gate
 
 type Weights = Float[Array, "experts *parts outputs inputs"] | StackSlice | Quantised
@@ -19,6 +27,22 @@ ROUTED = FusedOp(
     "routed_matmul",
     Implementation("sm90", sm90_routed.multiply, sm90_routed.unsupported_reason, when=sm90_routed.is_faster),
     Implementation("sm80", sm80_routed.multiply, sm80_routed.unsupported_reason, when=sm80_routed.is_faster),
+)
+GATED = FusedOp(
+    "grouped_matmul",
+    Implementation(
+        "sm90", sm90_quantised.gated_matmul, sm90_kernel.gate_unsupported_reason, when=sm90_quantised.takes_gate
+    ),
+)
+# Its kernels do all of `through_experts`.
+STREAMED = FusedOp(
+    "routed_matmul",
+    Implementation(
+        "sm90",
+        sm90_fp4_streamed.through_experts,
+        sm90_fp4_streamed.unsupported_reason,
+        when=sm90_fp4_streamed.is_faster,
+    ),
 )
 SORT = FusedOp("expert_sort", Implementation("sm80", sm80_sort.sort_rows, sm80_sort.unsupported_reason))
 
@@ -36,12 +60,17 @@ def through_experts(
 
     A `gate` says that it is all that `between` does, so that a kernel may do it instead.
     """
+    if kernel := STREAMED.kernel(x, chosen, first, gate, second, backend=backend):
+        return kernel(x, chosen, first, gate, second)
     experts = chosen.ravel()
     if kernel := ROUTED.kernel(x, (first, second), experts, backend=backend):
         inner = between(kernel(x, first, experts))
         return kernel(inner, second, experts).reshape(*chosen.shape, -1)
     sorted_rows, sizes, places = sort_rows(x, chosen, first.shape[0], backend)
-    inner = between(grouped_matmul(sorted_rows, first, sizes, backend=backend))
+    if kernel := GATED.kernel(x, [first], gate, backend=backend):
+        inner = kernel(sorted_rows, first, sizes, gate)
+    else:
+        inner = between(grouped_matmul(sorted_rows, first, sizes, backend=backend))
     return grouped_matmul(inner, second, sizes, backend=backend)[places]
 
 

@@ -1,19 +1,29 @@
-"""The dense quantised matmul on Hopper: one group, with tiles that are known in advance."""
+"""The dense quantised matmul on Hopper."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from pallas_kernels.common.tiles import Tiles
 from pallas_kernels.formats import Quantised, QuantisedActivations, as_one_group
-from pallas_kernels.matmul.sm90_kernel import choose_shape, multiply
+from pallas_kernels.matmul.gate import Gate
+from pallas_kernels.matmul.sm90_kernel import is_meant, multiply
+from pallas_kernels.matmul.sm90_shape import SLAB, choose_shape
 
 
 @jax.jit(static_argnames="all_outputs")
 def matmul(x: QuantisedActivations, weight: Quantised, all_outputs: int = 0) -> Array:
-    rows = x.shape[0]
-    shape = choose_shape(rows, 1, max(weight.shape[0], all_outputs), weight.fp4)
-    starts = np.arange(0, rows, shape.rows)
-    tiles = Tiles(*map(jnp.asarray, (0 * starts, starts, np.minimum(rows - starts, shape.rows))))
-    return multiply(x, as_one_group(weight), tiles, shape)
+    shape = choose_shape(x.shape[0], 1, max(weight.shape[0], all_outputs), x.shape[1], type(weight), gated=False)
+    return multiply(x, [as_one_group(weight)], None, shape)[0]
+
+
+def gate_is_faster(x: Array | QuantisedActivations, matrices: Sequence[Any], _: Gate) -> bool:
+    """With fewer rows, its tiles would leave most multiprocessors idle."""
+    return isinstance(x, QuantisedActivations) and x.shape[0] > SLAB and all(is_meant(x, one) for one in matrices)
+
+
+@jax.jit(static_argnames="gate")
+def gated_matmul(x: QuantisedActivations, matrices: Sequence[Quantised], gate: Gate) -> QuantisedActivations:
+    shape = choose_shape(x.shape[0], 1, 2 * matrices[0].shape[0], x.shape[1], type(matrices[0]), gated=True)
+    return QuantisedActivations(*multiply(x, list(map(as_one_group, matrices)), None, shape, gate))

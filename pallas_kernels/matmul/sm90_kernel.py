@@ -1,32 +1,35 @@
 """The block-scaled matmul on Hopper, for FP8 and FP4 weights, dense or in groups.
 
-Each block works through items: some rows of one group, times up to 128 outputs. One warpgroup copies 128 inputs a
-step, others convert them if they are FP4 or have smaller blocks, and the rest multiply slabs of 64 rows. Every step's
-product is scaled and added in float32, which the scales require and which also bounds the FP8 tensor cores' rounding.
+Each block works through items: some rows of one group, times up to 128 outputs. One warp copies the rows, 128 inputs a
+step, and another the weights. Warpgroups convert those if they are FP4 or have smaller blocks, and the rest multiply
+slabs of 64 rows. A pair of blocks may share its rows.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import simt
 from pallas_kernels.common.arrays import pad_to, round_up
+from pallas_kernels.common.lanes import WARP
 from pallas_kernels.common.launch import launch
-from pallas_kernels.common.simt import Ref
-from pallas_kernels.common.tiles import ALIGN, Tiles
+from pallas_kernels.common.simt import WARPGROUP, Ref, TensorMap
+from pallas_kernels.common.tiles import Tiles
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.formats import BLOCK, FP8, SMALL_BLOCK, Fp8Blocks, Fp8SmallBlocks, Quantised, QuantisedActivations
-from pallas_kernels.matmul import sm90_fp4, sm90_rescale
+from pallas_kernels.formats import BLOCK, FP8, SMALL_BLOCK, Fp8SmallBlocks, MxFp4, Quantised, QuantisedActivations
+from pallas_kernels.matmul import sm90_fp4, sm90_rescale, sm90_sums
+from pallas_kernels.matmul import sm90_ring as ring
+from pallas_kernels.matmul.gate import Gate
+from pallas_kernels.matmul.sm90_endings import GateAndRound, Store
+from pallas_kernels.matmul.sm90_ring import Matrices, Ring
+from pallas_kernels.matmul.sm90_shape import SLAB, Plan, Regions, Shape
 from pallas_kernels.matmul.sm90_walk import Item, Walk
-
-SLAB = 64
 
 
 def is_meant(x: Array | QuantisedActivations, weights: Any, *_: Any) -> bool:
@@ -49,248 +52,241 @@ def unsupported_reason(x: Array | QuantisedActivations, weights: Quantised, *_: 
     return None
 
 
-class Shape(NamedTuple):
-    warpgroups: int  # That multiply.
-    slabs: int  # For each of them.
-    columns: int
-
-    @property
-    def rows(self) -> int:
-        return self.warpgroups * self.slabs * SLAB
-
-    @property
-    def converters(self) -> int:
-        """Warpgroups, for weights that need any. With few rows, converting is most of the work."""
-        return 3 - self.warpgroups
-
-
-def choose_shape(rows: int, groups: int, outputs: int, fp4: bool) -> Shape:
-    """The largest tile that groups can fill, and that still leaves an item for most multiprocessors."""
-    shapes = [Shape(2, 2, 128), Shape(2, 1, 128), Shape(1, 1, 128)] + [Shape(1, 1, 64), Shape(1, 1, 32)] * (not fp4)
-    for shape in shapes:
-        items = max(pl.cdiv(rows, shape.rows), min(groups, rows)) * pl.cdiv(outputs, shape.columns)
-        if (shape.rows == SLAB or 2 * rows > groups * shape.rows) and items >= 0.7 * multiprocessors():
-            return shape
-    return shapes[-1]
-
-
-class _Shared(NamedTuple):
-    x: Ref
-    x_scales: Ref
-    weights: Ref  # As they are stored.
-    scales: Ref  # The weights': one for each stage, or one for each 32 rows of each converted tile.
-    ready: Ref
-    free: Ref
-    converted: tuple[Ref, ...]  # Tiles, unless they are converted in place, and the barriers that say they are full.
-
-
-def _fp8_layout(inputs: int) -> tuple[Any, ...]:
-    """A tile of one step is the same without Mosaic's tiling, which needs whole steps."""
-    tiling, swizzle = simt.swizzled(FP8)
-    return (swizzle,) if inputs % BLOCK else (tiling, swizzle)
-
-
-def _add_scaled(totals: Sequence[Array], dots: Sequence[Array], scales: Sequence[Array]) -> tuple[Array, ...]:
-    """Waits for `dots`. `scales` has this thread's two rows' for each equal share of the columns."""
-    n = len(totals)
-    text = "wgmma.wait_group.sync.aligned 0; "
-    for i in range(n):
-        scale = i * len(scales) // (2 * n) * 2 + i % 4 // 2
-        text += f"fma.rn.f32 ${i}, ${2 * n + i}, ${3 * n + scale}, ${n + i}; "
-    return simt.ptx(text, *totals, *dots, *scales, out=(jnp.float32,) * n)
-
-
-def _store(values: Sequence[Array], target: Ref, where: Array) -> None:
-    """Write 32 columns of a row as bfloat16. Its four threads trade pairs first, so that each writes 16 bytes."""
-    text = ".reg .b32 x<4>, t; "
-    text += "".join(f"cvt.rn.bf16x2.f32 x{i}, ${2 * i + 1}, ${2 * i}; " for i in range(4))
-    for bit, is_set, pairs in (1, "$8", [(0, 1), (2, 3)]), (2, "$9", [(0, 2), (1, 3)]):
-        for a, b in pairs:
-            text += f"selp.b32 t, x{a}, x{b}, {is_set}; shfl.sync.bfly.b32 t, t, {bit}, 31, -1; "
-            text += f"selp.b32 x{a}, t, x{a}, {is_set}; selp.b32 x{b}, x{b}, t, {is_set}; "
-    thread = simt.thread_id()
-    text += "@$10 st.global.v4.b32 [$11], {x0, x1, x2, x3};"
-    simt.ptx(text, *values, thread & 1 != 0, thread & 2 != 0, where, target)
+def gate_unsupported_reason(x: QuantisedActivations, matrices: Sequence[Quantised], *_: Any) -> str | None:
+    """The gate's matrix and the other factor's may be the two parts of one."""
+    if len({(type(matrix), matrix.shape) for matrix in matrices}) > 1:
+        return "the two matrices differ in format"
+    if (width := matrices[0].shape[-2]) % BLOCK:
+        return f"{width} channels are not whole blocks of {BLOCK}"
+    return next(filter(None, (unsupported_reason(x, matrix) for matrix in matrices)), None)
 
 
 @dataclass
 class _Block:
-    x: Any  # A `QuantisedActivations` and a `Quantised`, of refs.
-    weights: Any
-    tiles: Tiles
-    tables: Ref
-    out: Ref
-    smem: _Shared
-    shape: Shape
-    blocks: int
+    x: Any  # A `QuantisedActivations` of refs.
+    matrices: Sequence[Matrices]
+    tiles: Tiles | None
+    out: Sequence[Ref]
+    smem: Regions[Array]
+    plan: Plan
+    walk: Walk
+    gate: Gate | None
 
     def __post_init__(self) -> None:
-        self.stages = self.smem.x.shape[0]
-        self.steps = pl.cdiv(self.x.shape[1], BLOCK)
-        self.layout = _fp8_layout(self.x.shape[1])
-        self.converts = bool(self.smem.converted)
-        self.tiles_of_fp8 = self.smem.converted[0] if self.weights.fp4 else self.smem.weights
+        self.shape = self.plan.shape
+        self.lane = simt.thread_id() & (WARP - 1)
+        self.member = lax.axis_index("member") if self.shape.cluster > 1 else 0
+        # Of a tile, for the gate and for the rest, or else all of them.
+        self.columns = self.shape.columns // (1 + self.plan.gated)
+        self.ring = self.stored = Ring(self._barriers(0), self._barriers(1), self.plan.stages[0])
+        if self.plan.converts:
+            free = self._barriers(3 if self.plan.kind is MxFp4 else 1)
+            self.stored = Ring(self._barriers(2), free, self.plan.stages[1])
 
-    def copy(self, item: Item, done: Array) -> None:
-        smem = self.smem
-        rows = pl.ds(item.window, self.shape.rows)
-        width = self.smem.weights.shape[2]
-        thread = simt.thread_id() & (simt.WARPGROUP - 1)
+    def _barriers(self, kind: int) -> Array:
+        """The kinds say that a stage is full or free, that stored weights are, or that a pair's maxima have come."""
+        return self.smem.barriers + 8 * 16 * kind
 
-        def one(first: int, scale: Array | None, step: Array) -> None:
-            stage = lax.rem(done + step, self.stages)
-            pl.when(done + step >= self.stages)(lambda: plgpu.barrier_wait(smem.free.at[stage]))
-            start = partial(plgpu.copy_gmem_to_smem, barrier=smem.ready.at[stage])
-            columns = pl.ds(item.column, self.shape.columns)
-            start(self.weights.values.at[item.group, columns, pl.ds(step * width, width)], smem.weights.at[stage])
-            start(self.x.values.at[rows, pl.ds(step * BLOCK, BLOCK)], smem.x.at[stage])
-            if scale is not None:
-                simt.store_shared(simt.shared_address(smem.scales.at[stage]), scale, where=first + thread == step)
-            start(self.x.scales.at[step, rows], smem.x_scales.at[stage])
+    def _start_barriers(self) -> None:
+        plan = self.plan
+        stages, stored = plan.stages
+        warps = 4 * self.shape.warpgroups
+        converters = 4 * plan.converters
+        counts = [stages, stages, stored * plan.converts, stored * (plan.kind is MxFp4), 2 * warps * plan.gated]
+        arrivals = [1 + (converters or 1), warps * self.shape.cluster, 1, converters, 1]
+        each = {16 * kind + i: arrivals[kind] for kind, count in enumerate(counts) for i in range(count)}
+        pl.when(simt.shuffle(simt.thread_id() >> 5, 0) == 0)(partial(ring.start_barriers, self.smem.barriers, each))
+        (ring.sync_cluster if self.shape.cluster > 1 else simt.sync_block)()
 
-        for first in range(0, self.steps, simt.WARPGROUP):
-            # Each thread reads one step's FP8 scale ahead of time.
-            place = item.group, lax.div(item.column, BLOCK), jnp.minimum(first + thread, self.steps - 1)
-            scale = None if self.converts else self.weights.scales[place]
-            pl.loop(first, min(first + simt.WARPGROUP, self.steps))(partial(one, first, scale))
+    def _weight_tile(self, stage: Array) -> Array:
+        return self.smem.tiles + stage * self.plan.stage_bytes + self.shape.rows * BLOCK
 
-    def convert(self, item: Item, done: Array) -> None:
-        """The converting warpgroups take steps in turn."""
-        smem = self.smem
-        turns = self.shape.converters
-        buffers = self.smem.scales.shape[0]
-        row = simt.thread_id() & (simt.WARPGROUP - 1)
-        table = self.tables[row & 31, 0], self.tables[row & 31, 1]
-        first = lax.rem(lax.axis_index("warpgroup") + done, turns)
+    def _weight_scales(self, stage: Array) -> Array:
+        return self.smem.scales + stage * self.plan.scale_bytes + 4 * self.shape.rows
 
-        def read_exponents(step: Array) -> Array:
-            output = jnp.minimum(item.column + (row & (self.shape.columns - 1)), self.out.shape[1] - 1)
-            scales = self.weights.scales.at[item.group, lax.div(output, self.weights.block[0])]
-            block = 4 * jnp.minimum(step, self.steps - 1)
-            if scales.shape[0] % 4 == 0:
-                return simt.ptx("ld.global.nc.L2::128B.b32 $0, [$1];", scales.at[pl.ds(block, 1)], out=(jnp.int32,))[0]
-            sources = (scales.at[pl.ds(jnp.minimum(block + i, scales.shape[0] - 1), 1)] for i in range(4))
-            each = (simt.ptx("ld.global.nc.u8 $0, [$1];", source, out=(jnp.int32,))[0] for source in sources)
-            return reduce(lax.bitwise_or, (exponent << 8 * i for i, exponent in enumerate(each)))
+    def _exponents(self, count: Array) -> Array:
+        """Where the first row's are, for the block's step `count`."""
+        plan = self.plan
+        slot = lax.rem(count, plan.spans(plan.stages[1]) * plan.span)
+        return self.smem.exponents + 4 * ((slot & -plan.span) * plan.exponent_rows + (slot & (plan.span - 1)))
 
-        def one(i: Array, exponents: Array) -> Array:
-            following = read_exponents(first + (i + 1) * turns)
-            n = done + first + i * turns
-            stage = lax.rem(n, self.stages)
-            buffer = lax.rem(n, buffers)
-            scales = simt.shared_address(smem.scales.at[buffer])
-            if self.weights.fp4:
-                pl.when(n >= buffers)(lambda: plgpu.barrier_wait(smem.free.at[lax.rem(n - buffers, self.stages)]))
-            plgpu.barrier_wait(smem.ready.at[stage])
-            tile = simt.shared_address(self.tiles_of_fp8.at[buffer], self.layout)
-            if self.weights.fp4:
-                packed = simt.shared_address(smem.weights.at[stage], sm90_fp4.PACKED)
-                sm90_fp4.convert(packed, exponents, table, tile, scales)
+    def copy_rows(self, item: Item, done: Array) -> None:
+        shape = self.shape
+        level = shape.warpgroups * SLAB  # One slab of each warpgroup.
+        share = level // shape.cluster
+        values = TensorMap(self.x.values, (share, BLOCK), 128)
+        scales = TensorMap(self.x.scales, (1, shape.rows))
+        both = item.end - item.window > level
+        size = 4 * shape.rows + level * BLOCK * jnp.where(both, 2, 1)
+
+        @pl.loop(0, self.plan.steps)
+        def _(step: Array) -> None:
+            turn = self.ring.turn(done + step)
+
+            def copy(first: Array) -> None:
+                target = self.smem.tiles + turn.stage * self.plan.stage_bytes + first * BLOCK
+                ring.copy_box(values, item.window + first, step * BLOCK, target, turn.full, shape.cluster)
+
+            turn.wait_until_free()
+            ring.expect(turn.full, size)
+            copy(self.member * share)
+            if shape.slabs > 1:
+                pl.when(both)(partial(copy, level + self.member * share))
+            ring.copy_box(scales, step, item.window, self.smem.scales + turn.stage * self.plan.scale_bytes, turn.full)
+
+    def copy_weights(self, item: Item, done: Array) -> None:
+        plan = self.plan
+        outputs = self.matrices[0].outputs
+        width = BLOCK // 2 if plan.kind is MxFp4 else BLOCK
+        parts = [(matrix, item.column) for matrix in self.matrices]
+        if plan.gated and len(parts) == 1:
+            parts.append((self.matrices[0], item.column + outputs // 2))
+        firsts = [matrix.first_row(item.group) + column for matrix, column in parts]
+
+        @pl.loop(0, plan.steps)
+        def _(step: Array) -> None:
+            turn = self.stored.turn(done + step)
+            tile = self.smem.packed + turn.stage * plan.packed_bytes if width < BLOCK else self._weight_tile(turn.stage)
+            scales = self._exponents(done + step) if plan.converts else self._weight_scales(turn.stage)
+            turn.wait_until_free()
+            for i, (matrix, _) in enumerate(parts):
+                boxes = TensorMap(matrix.values, (self.columns, width), width)
+                ring.copy_box(boxes, firsts[i], step * width, tile + i * self.columns * width, turn.full)
+
+            @pl.when(step & (plan.span - 1) == 0)
+            def _() -> None:
+                count = (plan.exponent_rows or plan.weight_scales) // len(parts)
+                for i, (matrix, column) in enumerate(parts):
+                    target = scales + 4 * i * count * plan.span
+                    self._copy_scales(matrix.scales.at[item.group], column, step, count, target)
+                simt.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", turn.full)
+
+            ring.expect(turn.full, self.shape.columns * width)
+
+    def _copy_scales(self, scales: Ref, column: Array, step: Array, count: int, target: Array) -> None:
+        """A word a step, for each of `count` equal shares of the columns: a float32, or four exponents."""
+        size = 4 * self.plan.span
+        row_bytes = scales.shape[1] * scales.dtype.itemsize
+
+        def some(i: Array) -> None:
+            share = WARP * i + self.lane
+            output = jnp.minimum(column + share * (self.columns // count), self.matrices[0].outputs - 1)
+            row = lax.div(output, self.plan.kind.parts[1].span[0])
+            text = f"@$3 cp.async.ca.shared.global [$2], [at], {size};"
+            if row_bytes % 4:  # The last step is short, and its last exponent is repeated.
+                text = ".reg .b32 t; .reg .b64 from; "
+                for byte in range(4):
+                    text += f"min.s32 t, $4, {byte}; cvt.u64.u32 from, t; add.s64 from, from, at; "
+                    text += f"ld.global.nc.u8 t, [from]; @$3 st.shared.u8 [$2+{byte}], t; "
+            at = row * row_bytes + 4 * step
+            simt.ptx(simt.address(0) + text, scales, at, target + size * share, share < count, row_bytes - 1 - 4 * step)
+
+        pl.loop(0, pl.cdiv(count, WARP))(some)
+
+    def convert(self, table: tuple[Array, ...], item: Item, done: Array) -> None:
+        plan = self.plan
+        thread = simt.thread_id() - (self.shape.warpgroups + 1) * WARPGROUP
+        row = thread & (self.shape.columns - 1)
+        blocks = self.shape.columns // SMALL_BLOCK // plan.converters  # Of a thread.
+        first = lax.div(thread, self.shape.columns) * blocks if blocks < 4 else 0
+        mine = 4 * plan.span * (row if plan.kind is MxFp4 else row >> 5)
+
+        @pl.loop(done, done + plan.steps)
+        def _(count: Array) -> None:
+            stored = self.stored.turn(count)
+            turn = self.ring.turn(count)
+            exponents = self._exponents(count) + mine
+            converted = self._weight_tile(turn.stage), self._weight_scales(turn.stage)
+            stored.wait_until_full()
+            if plan.kind is MxFp4:
+                packed = self.smem.packed + stored.stage * plan.packed_bytes
+                sm90_fp4.convert(row, first, blocks, exponents, packed, *converted, turn, table)
+                ring.arrive(turn.full, stored.free)
             else:
-                sm90_rescale.rescale(tile, exponents, scales, self.shape.columns)
-            plgpu.barrier_arrive(smem.converted[-1].at[buffer])
-            return following
-
-        lax.fori_loop(0, lax.div(self.steps - first + turns - 1, turns), one, read_exponents(first))
+                sm90_rescale.rescale(row, first, blocks, exponents, *converted)
+                ring.arrive(turn.full)
 
     def multiply(self, item: Item, done: Array) -> None:
-        smem = self.smem
-        columns = self.shape.columns
-        thread = simt.thread_id()
-        my_row = ((thread >> 5) & 3) * 16 + ((thread & 31) >> 2)  # And the one 8 below it.
-        firsts = [(i * self.shape.warpgroups + lax.axis_index("warpgroup")) * SLAB for i in range(self.shape.slabs)]
+        shape = self.shape
+        rows = item.end - item.window - lax.axis_index("warpgroup") * SLAB
+        slabs = simt.shuffle(lax.div(rows + shape.warpgroups * SLAB - 1, shape.warpgroups * SLAB), 0)
+        sums = sm90_sums.add_up(self.plan, self.ring, done, self.smem.tiles, self.smem.scales, slabs)
+        if self.gate:
+            ending = GateAndRound(self.out[0], self.out[1], shape, self.gate, self.smem.maxima, self._barriers(4))
+            ending(sums, item, lax.div(done, self.plan.steps))
+        else:
+            Store(self.out[0], shape, self.smem.pieces, self.plan.pieces)(sums, item)
 
-        def one(step: Array, totals: list[tuple[Array, ...]]) -> list[tuple[Array, ...]]:
-            stage = lax.rem(done + step, self.stages)
-            plgpu.barrier_wait(smem.ready.at[stage])
-            buffer = lax.rem(done + step, smem.scales.shape[0])
-            if self.converts:
-                plgpu.barrier_wait(smem.converted[-1].at[buffer])
-            both = smem.x.at[stage], self.tiles_of_fp8.at[buffer]
-            x, weights = (simt.shared_address(ref, self.layout) for ref in both)
+    def _each_item(self, work: Callable[[Item, Array], None]) -> None:
+        def own(item: Item, done: Array) -> None:
+            work(item._replace(column=item.column + self.member * self.columns), done)
 
-            def add(first: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
-                dots = simt.start_product(x + first * BLOCK, weights, columns, BLOCK, FP8)
-                scales = simt.load_shared(
-                    simt.shared_address(smem.scales.at[buffer]), *[jnp.float32] * smem.scales.shape[1]
-                )
-                row_scales = [smem.x_scales[stage, first + my_row + below] for below in (0, 8)]
-                return _add_scaled(totals, dots, [a * b for a in scales for b in row_scales])
-
-            # The branch also keeps the assembler from overlapping two slabs, which it would spill registers for.
-            totals = [
-                lax.cond(item.window + first < item.end, partial(add, first), lambda same: same, so_far)
-                for first, so_far in zip(firsts, totals, strict=True)
-            ]
-            plgpu.barrier_arrive(smem.free.at[stage])
-            return totals
-
-        totals = lax.fori_loop(0, self.steps, one, [(jnp.float32(0),) * (columns // 2)] * len(firsts))
-        for first, values in zip(firsts, totals, strict=True):
-            for half in range(2):
-                row = item.window + first + my_row + 8 * half
-                for part in range(columns // 32):
-                    column = item.column + 32 * part
-                    mine = [values[16 * part + 4 * j + 2 * half + e] for j in range(4) for e in range(2)]
-                    wanted = (row >= item.start) & (row < item.end) & (column < self.out.shape[1])
-                    _store(mine, self.out.at[row, pl.ds(column + 8 * (thread & 3), 1)], wanted)
+        if self.tiles is None:
+            self.walk.each_dense_item(self.x.shape[0], self.shape.rows, own)
+        else:
+            self.walk.each_item(self.tiles, own)
 
     def run(self) -> None:
-        def role(mine: Array, work: Callable[[Item, Array], None], registers: int) -> None:
+        converts = self.plan.converts
+
+        def role(mine: Array, registers: int, work: Callable[[], None]) -> None:
             @pl.when(mine)
             def _() -> None:
-                if self.shape.warpgroups > 1 or self.converts:
-                    plgpu.set_max_registers(registers, action="increase" if work == self.multiply else "decrease")
-                Walk(self.out.shape[1], self.shape.columns, self.steps, self.blocks).each_item(self.tiles, work)
+                if self.shape.warpgroups > 1 or converts:
+                    plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
+                work()
 
+        def multiply() -> None:
+            self._each_item(self.multiply)
+            simt.ptx("cp.async.bulk.wait_group.read 0;")
+
+        def copy() -> None:
+            warp = simt.shuffle((simt.thread_id() >> 5) & 3, 0)
+            pl.when(warp == 0)(partial(self._each_item, self.copy_rows))
+            pl.when(warp == 1)(partial(self._each_item, self.copy_weights))
+
+        self._start_barriers()
         helper = lax.axis_index("warpgroup") - self.shape.warpgroups
-        role(helper < 0, self.multiply, 216 if self.converts else 232)
-        role(helper == 0, self.copy, 24 if self.converts else 40)
-        if self.converts:
-            role(helper > 0, self.convert, 56)
+        role(helper < 0, 216 if converts else 232, multiply)
+        role(helper == 0, 24 if converts else 40, copy)
+        if converts:
+            role(helper > 0, 56, lambda: self._each_item(partial(self.convert, sm90_fp4.table())))
+        if self.shape.cluster > 1:
+            ring.sync_cluster()  # A block must outlive the other's signals to it.
 
 
-def multiply(x: QuantisedActivations, weights: Quantised, tiles: Tiles, shape: Shape) -> Array:
-    """`weights` is [groups, outputs, inputs], and `tiles` have up to `shape.rows` rows from a multiple of `ALIGN`."""
-    rows = x.shape[0]
-    outputs = weights.shape[1]
-    fp4 = weights.fp4
-    converts = not isinstance(weights, Fp8Blocks)
-    padded = round_up(max(rows, shape.rows), ALIGN)
-    x = QuantisedActivations(pad_to(x.values, padded), pad_to(x.scales, padded, axis=1))
-    blocks = min(multiprocessors(), len(tiles.counts) * pl.cdiv(outputs, shape.columns))
-    width = BLOCK // 2 if fp4 else BLOCK
-    buffers = 2 + shape.converters if fp4 else 0
-    # An even number, so that a converter always meets the same barriers.
-    stages = min(12, (222 * 1024 - buffers * BLOCK**2) // (shape.rows * (BLOCK + 4) + shape.columns * width)) & -2
+def multiply(
+    x: QuantisedActivations, matrices: Sequence[Quantised], tiles: Tiles | None, shape: Shape, gate: Gate | None = None
+) -> list[Array]:
+    """Matrices are [groups, outputs, inputs]. `tiles` have up to `shape.rows` rows from a multiple of `ALIGN`.
 
-    def scaled_matmul_kernel(*refs: Any) -> None:
-        _Block(*refs, shape=shape, blocks=blocks).run()  # type: ignore[misc]
+    With a `gate`, there are two matrices or two halves of one, and the results are those of `QuantisedActivations`.
+    """
+    rows, inputs = x.shape
+    groups, outputs, _ = matrices[0].shape
+    plan = Plan(shape, type(matrices[0]), pl.cdiv(inputs, BLOCK), gate is not None)
+    width = outputs * len(matrices) // (1 + plan.gated)
+    columns = shape.cluster * shape.columns // (1 + plan.gated)
+    items = (pl.cdiv(rows, shape.rows) if tiles is None else len(tiles.counts)) * pl.cdiv(width, columns)
+    walk = Walk(width, columns, plan.steps, min(multiprocessors() // shape.cluster, items))
 
-    converted: tuple[Any, ...] = (plgpu.Barrier(num_barriers=buffers or stages),) * converts
-    if fp4:
-        converted = plgpu.SMEM((buffers, BLOCK, BLOCK), FP8, transforms=simt.swizzled(FP8)), *converted
-    layout = _fp8_layout(x.shape[1])
-    smem = _Shared(
-        x=plgpu.SMEM((stages, shape.rows, BLOCK), FP8, transforms=layout),
-        x_scales=plgpu.SMEM((stages, shape.rows), jnp.float32),
-        weights=plgpu.SMEM(
-            (stages, shape.columns, width), weights.values.dtype, transforms=sm90_fp4.PACKED if fp4 else layout
-        ),
-        scales=plgpu.SMEM((buffers or stages, shape.columns // SMALL_BLOCK if converts else 1), jnp.float32),
-        ready=plgpu.Barrier(num_arrivals=3, num_barriers=stages),
-        free=plgpu.Barrier(num_arrivals=shape.warpgroups, num_barriers=stages),
-        converted=converted,
-    )
+    def scaled_matmul_kernel(x: Any, matrices: Any, tiles: Any, *refs: Ref) -> None:
+        start = simt.shared_address(refs[-1])
+        smem = Regions(*(start + offset for offset in plan.offsets[:-1]))
+        _Block(x, matrices, tiles, refs[:-1], smem, plan, walk, gate).run()
+
+    out_type = [ShapeDtypeStruct((rows, width), FP8 if gate else jnp.bfloat16)]
+    if gate:
+        out_type.append(ShapeDtypeStruct((width // BLOCK, rows), jnp.float32))
     return launch(
         scaled_matmul_kernel,
-        x,
-        weights,
+        QuantisedActivations(x.values, pad_to(x.scales, round_up(rows, 4), axis=1)),  # The copy engine's least stride.
+        [Matrices.of(matrix) for matrix in matrices],
         tiles,
-        jnp.asarray(sm90_fp4.tables()),
-        out_type=jax.ShapeDtypeStruct((rows, outputs), jnp.bfloat16),
-        blocks=blocks,
-        warpgroups=shape.warpgroups + 1 + converts * shape.converters,
-        scratch_types=[smem],
-        name="grouped_scaled_matmul" if weights.shape[0] > 1 else None,
+        out_type=out_type,
+        blocks=walk.blocks,
+        cluster=shape.cluster,
+        warpgroups=shape.warpgroups + 1 + plan.converters,
+        scratch_types=[plgpu.SMEM((plan.offsets[-1],), jnp.uint8)],
+        name="grouped_scaled_matmul" if groups > 1 else None,
     )

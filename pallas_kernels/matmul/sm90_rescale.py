@@ -4,42 +4,44 @@ Scaling every 32 inputs' sums would take as long as the products. Scales are pow
 out of E4M3's normal range change, by at most 2^-18 of the most that the common scale can stand for.
 """
 
-from functools import partial
-
-import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
-from pallas_kernels.common import lanes, simt
-from pallas_kernels.formats import BLOCK, SMALL_BLOCK
+from pallas_kernels.common import simt
+from pallas_kernels.formats import BLOCK
+from pallas_kernels.matmul.sm90_fp4 import largest_exponent
 
 
-def rescale(tile: Array, exponents: Array, scales: Array, columns: int) -> None:
-    """Thread t has row `t % columns`, whose four E8M0 bytes are `exponents`. The others are addresses."""
-    thread = simt.thread_id() & (simt.WARPGROUP - 1)
-    row = thread & (columns - 1)
-    each = [(exponents >> 8 * block) & 255 for block in range(4)]
-    largest = jnp.maximum(jnp.maximum(*each[:2]), jnp.maximum(*each[2:]))
-    simt.store_shared(scales + 4 * (row >> 5), largest << 23, where=(thread < columns) & (row & 31 == 0))
+def rescale(row: Array, first: Array | int, blocks: int, exponents: Array, tile: Array, scales: Array) -> None:
+    """Rescales `blocks` of a row from `first` on. The last three arguments are shared addresses."""
+    text = ".reg .b32 exponents, largest, t, factor, by<4>, x<32>, y<4>; .reg .b16 h<2>; .reg .pred lower<4>; "
+    text += "ld.shared.b32 exponents, [$exponents]; " + largest_exponent("largest")
+    text += "shl.b32 t, largest, 23; st.shared.b32 [$scale], t; shr.u32 exponents, exponents, $shift; "
 
-    text = ".reg .b32 x<4>, y, factor; .reg .b16 h<2>; cvt.rn.f16x2.f32 factor, $2, $2; "
-    for chunk in range(2):
-        text += f"ld.shared.v4.b32 {{x0, x1, x2, x3}}, [${chunk}]; "
-        for word in range(4):
-            text += f"mov.b32 {{h0, h1}}, x{word}; "
+    def chunks(block: int, access: str) -> str:
+        text = ""
+        for chunk in 2 * block, 2 * block + 1:
+            words = "{" + ", ".join(f"x{4 * chunk + i}" for i in range(4)) + "}"
+            text += f"xor.b32 t, $tile, {16 * chunk}; @lower{block} {access.format(words)}; "
+        return text
+
+    text += "".join(f"mov.b32 x{i}, 0; " for i in range(8 * blocks))
+    for block in range(blocks):
+        text += f"prmt.b32 t, exponents, 0, {0x4440 + block}; sub.s32 by{block}, largest, t; "
+        text += f"setp.gt.s32 lower{block}, by{block}, 0; " + chunks(block, "ld.shared.v4.b32 {}, [t]")
+    for block in range(blocks):
+        text += f"{{ @!lower{block} bra.uni same; "
+        text += f"sub.s32 t, 127, by{block}; max.s32 t, t, 0; shl.b32 t, t, 23; cvt.rn.f16x2.f32 factor, t, t; "
+        for i in range(8 * block, 8 * block + 8):
+            text += f"mov.b32 {{h0, h1}}, x{i}; "
             for half in "h0", "h1":
-                text += f"cvt.rn.f16x2.e4m3x2 y, {half}; mul.rn.f16x2 y, y, factor; "
-                text += f"cvt.rn.satfinite.e4m3x2.f16x2 {half}, y; "
-            text += f"mov.b32 x{word}, {{h0, h1}}; "
-        text += f"st.shared.v4.b32 [${chunk}], {{x0, x1, x2, x3}}; "
-
-    def lower(block: Array, by: Array) -> None:
-        chunks = [tile + simt.swizzled_offset(row, 2 * block + half, BLOCK) for half in range(2)]
-        simt.ptx(text, *chunks, lanes.as_float(jnp.maximum(127 - by, 0) << 23))
-
-    blocks = columns // SMALL_BLOCK  # Of a thread.
-    for i in range(blocks):
-        block = (thread >> columns.bit_length() - 1) * blocks + i
-        by = largest - ((exponents >> 8 * block) & 255)
-        pl.when(by > 0)(partial(lower, block, by))
-    simt.finish_copies()
+                text += f"cvt.rn.f16x2.e4m3x2 y0, {half}; mul.rn.f16x2 y0, y0, factor; "
+                text += f"cvt.rn.satfinite.e4m3x2.f16x2 {half}, y0; "
+            text += f"mov.b32 x{i}, {{h0, h1}}; "
+        text += chunks(block, "st.shared.v4.b32 [t], {}") + "same: } "
+    simt.named_ptx(
+        text + "fence.proxy.async.shared::cta;",
+        exponents=exponents,
+        shift=8 * first,
+        tile=tile + simt.swizzled_offset(row, 2 * first, BLOCK),
+        scale=scales + 4 * (row >> 5),
+    )

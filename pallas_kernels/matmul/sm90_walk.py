@@ -9,6 +9,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.tiles import ALIGN, Tiles
 
+BAND = 8
+
 
 class Item(NamedTuple):
     group: Array
@@ -44,3 +46,20 @@ class Walk(NamedTuple):
             return (tile <= last) & (tiles.counts[jnp.minimum(tile, last)] > 0)
 
         lax.while_loop(more, one, jnp.int32(0))
+
+    def each_dense_item(self, rows: int, tile: int, work: Callable[[Item, Array], None]) -> None:
+        """The same for one group. Blocks go down a band of tiles first, so that a wave reads few rows and outputs."""
+        across = pl.cdiv(self.outputs, self.columns)
+        tiles = pl.cdiv(rows, tile)
+        band = min(BAND, tiles)
+        block = lax.axis_index("block")
+
+        @pl.loop(0, lax.div(tiles * across + self.blocks - 1 - block, self.blocks))
+        def _(i: Array) -> None:
+            index = block + i * self.blocks
+            first = lax.div(index, band * across) * band
+            height = jnp.minimum(tiles - first, band) if tiles % band else band
+            within = index - first * across
+            start = (first + lax.rem(within, height)) * tile
+            column = lax.div(within, height) * self.columns
+            work(Item(jnp.int32(0), start, start, jnp.minimum(start + tile, rows), column), i * self.steps)

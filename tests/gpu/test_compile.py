@@ -25,8 +25,7 @@ pytestmark = [needs_cuda_plugin, pytest.mark.slow]
 
 LAYERS = 3
 POOL_ROWS = 2**24
-# In bytes. This one fills a multiprocessor's registers, and was timed with its spills.
-ALLOWED_SPILLS = {"routed_matmul_persistent": 48}
+ALLOWED_SPILLS = {}  # In bytes.
 if jax.__version_info__ >= (0, 12):
     ALLOWED_SPILLS["sparse_attention_kernel"] = 24  # With V4's FP8 rows in prefill. This has not been timed.
 
@@ -162,7 +161,10 @@ KERNELS = {
         "V3.2": stacked.experts("fp8", 8, 256, 8, 7168, 2048),
         "GLM-4.7-Flash": stacked.experts("bf16", 1, 64, 4, 2048, 1536),
     },
-    "routed_matmul_persistent": {"V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048)},
+    "routed_matmul_streamed": {
+        "V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048),
+        "V4.1": stacked.experts("fp4", 384, 64, 6, 5120, 2304),
+    },
     "expert_rows": {
         "V4-Flash": stacked.experts("fp4", 8192, 256, 6, 4096, 2048),
         "GLM-4.7-Flash": stacked.experts("bf16", 64, 64, 4, 2048, 1536),

@@ -17,6 +17,7 @@ from pallas_kernels.formats import FP8, Plain, QuantisedActivations
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.grouped_matmul.routed import through_experts
 from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
@@ -113,7 +114,9 @@ def experts(kind, tokens, count, active, hidden, inner):
         return rows.rounded(True) if rounds(kind) else rows.array()
 
     def function(inputs, weights):
-        return through_experts(*inputs, weights[0], between, weights[1])
+        return through_experts(
+            *inputs, weights[0], between, weights[1], gate=Gate(None, True) if rounds(kind) else None
+        )
 
     chosen = np.random.default_rng(0).random((tokens, count)).argsort()[:, :active].astype(np.int32)
     weights = matrices(kind, count, 2, inner, hidden), matrices(kind, count, hidden, inner)

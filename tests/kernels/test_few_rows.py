@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 from pallas_kernels.formats import QuantisedActivations
-from pallas_kernels.grouped_matmul import sm90_fp4_persistent
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
-from tests.kernels.backends import f64, lower_for_cuda, needs_hopper
+from tests.kernels.backends import f64, lower_for_cuda
 from tests.kernels.fused import assert_close, normal
-from tests.kernels.test_quantised_matmul import assert_rows_close, random_rows, random_weights
+from tests.kernels.test_quantised_matmul import random_rows, random_weights
 
 
 @pytest.mark.parametrize("rows", [1, 13, 64])
@@ -96,37 +95,9 @@ def test_sorting_gives_each_choice_a_row_among_its_experts(backend, tokens, acti
     np.testing.assert_array_equal(f64(rows)[places], f64(x)[token])
 
 
-@needs_hopper
-@pytest.mark.parametrize(
-    ("tokens", "each", "experts", "outputs", "inputs"),
-    [(90, 1, 5, 272, 3072), (256, 6, 64, 768, 1024), (1024, 2, 255, 256, 1024), (700, 1, 2, 4112, 1024)],
-)
-def test_persistent_experts(tokens, each, experts, outputs, inputs):
-    """Some experts have no rows and some many tiles. A row's scales are far apart, and some rows are padding."""
-    rng = np.random.default_rng(tokens)
-    (x, exact_x), (weights, exact) = (
-        random_rows(rng, tokens, inputs),
-        random_weights(rng, (experts, outputs, inputs), True),
-    )
-    spread = 2.0 ** rng.integers(-12, 12, x.scales.shape)
-    x, exact_x = QuantisedActivations(x.values, x.scales * spread), exact_x * spread.T.repeat(128, 1)
-    chosen = rng.choice(experts + 1, tokens * each, p=(odds := np.exp(2 * rng.normal(size=experts + 1))) / odds.sum())
-    assert sm90_fp4_persistent.is_faster(len(chosen), weights)
-    found = sm90_fp4_persistent.routed_matmul(x, weights, jnp.asarray(chosen))
-    rows = np.flatnonzero(chosen < experts)
-    assert_rows_close(found[rows], np.array([exact[chosen[row]] @ exact_x[row // each] for row in rows]))
-    sm90_fp4_persistent.routed_matmul(
-        x, weights, jnp.full(len(chosen), experts, jnp.int32)
-    ).block_until_ready()  # An idle rank.
-
-
-def test_the_kernels_for_a_step_with_drafts_lower():
-    def step(x, weights, chosen, plain, grouped):
-        return sm90_fp4_persistent.routed_matmul(x, weights, chosen), project(
-            [Product(plain, grouped, plain.dtype, 2)], "gpu"
-        )
+def test_the_grouped_product_of_a_step_with_drafts_lowers():
+    def step(x, weight):
+        return project([Product(x, weight, x.dtype, 2)], "gpu")
 
     rng = np.random.default_rng(0)
-    experts = random_rows(rng, 40, 1024)[0], random_weights(rng, (2, 256, 1024), True)[0], jnp.zeros(80, jnp.int32)
-    text = lower_for_cuda(step, *experts, normal(rng, 40, 256), random_weights(rng, (256, 128), False)[0])
-    assert "routed_matmul_persistent" in text and "unrounded_matmul" in text
+    assert "unrounded_matmul" in lower_for_cuda(step, normal(rng, 40, 256), random_weights(rng, (256, 128), False)[0])

@@ -98,7 +98,7 @@ GPU_OPS = {
     "sorted fp4": stacked.grouped("fp4", 200, (4, 2, 128, 256)),
     "routed fp8": stacked.experts("fp8", 2, 8, 2, 256, 256),
     "routed fp4": stacked.experts("fp4", 2, 8, 2, 256, 256),
-    "persistent fp4": stacked.experts("fp4", 24, 4, 2, 1024, 256),
+    "streamed fp4": stacked.experts("fp4", 24, 4, 2, 1024, 256),
     "norm": stacked.norm(3, 512),
     "gated": stacked.gated(5, 4, 256),
     "hyper-connection": stacked.hyper_connection(2, 1024),
@@ -117,7 +117,7 @@ def test_gpu_kernels(name):
 
 
 @needs_hopper
-@pytest.mark.parametrize("name", ["sorted fp4", "routed fp4", "persistent fp4"])
+@pytest.mark.parametrize("name", ["sorted fp4", "routed fp4", "streamed fp4"])
 def test_a_layer_that_starts_past_4_gib(name):
     op = GPU_OPS[name]
     inputs, weights = fill((op.inputs, op.weights))
