@@ -16,7 +16,7 @@ from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, is_weight_only, merge_parts, product_dtype
-from pallas_kernels.grouped_matmul import sm90_fp4, sm90_fp4_persistent
+from pallas_kernels.grouped_matmul import sm90_fp4
 from pallas_kernels.matmul import sm80_few
 from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
@@ -50,12 +50,6 @@ def _unsupported_weights(weights: Weight | Quantised) -> str | None:
     return sm80_few.unsupported_reason(weights)
 
 
-def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array) -> Array:
-    if isinstance(weights, Quantised) and weights.fp4 and sm90_fp4_persistent.is_faster(len(chosen), weights):
-        return sm90_fp4_persistent.routed_matmul(x, weights, chosen)
-    return routed_matmul(x, weights, chosen)
-
-
 def choose_shape(rows: int, experts: int, weights: Weight | Quantised) -> Shape | sm90_fp4.Shape:
     if sm80_few.bits(weights) > 4:  # Warps split the inputs only if there are too few experts to fill the GPU.
         return Shape(2, 1 if rows <= ROWS else 2, 1, 4, teams=2 if rows <= 2 * ROWS else 4)
@@ -72,9 +66,7 @@ def choose_shape(rows: int, experts: int, weights: Weight | Quantised) -> Shape 
 
 
 @partial(jax.jit, static_argnames="shape")
-def routed_matmul(
-    x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array, shape: Any = None
-) -> Array:
+def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array, shape: Any = None) -> Array:
     """Row r of the result is `x[r // n] @ weights[chosen[r]].T`, where `chosen` is n times as long as `x`."""
     weights = merge_parts(weights)
     experts, outputs, inputs = weights.shape
