@@ -1,6 +1,5 @@
 """The grouped matmul on any GPU from Ampere on."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,19 +15,15 @@ from pallas_kernels.formats import Quantised, QuantisedActivations, merge_parts
 from pallas_kernels.matmul.sm80 import own_tile
 from pallas_kernels.matmul.sm80_kernel import Block
 from pallas_kernels.matmul.sm80_shapes import choose_tiling, in_form
-from pallas_kernels.matmul.sm80_tiling import Shape, Tiling
 
 
-@partial(jax.jit, static_argnames="shape")
-def grouped_matmul(
-    x: Array | QuantisedActivations, weights: Weight | Quantised, sizes: Array, shape: Shape | None = None
-) -> Array:
+@jax.jit
+def grouped_matmul(x: Array | QuantisedActivations, weights: Weight | Quantised, sizes: Array) -> Array:
     weights = merge_parts(weights)
     x = in_form(x, weights)
     rows = x.shape[0]
     groups, outputs, _ = weights.shape
     tiling = choose_tiling(x, weights, rows, groups)
-    tiling = Tiling(shape, tiling.matrices, tiling.fp8_form) if shape else tiling
     shape = tiling.shape
     tiles = cut(sizes, rows, shape.rows)
     most = len(tiles.counts)
@@ -41,9 +36,7 @@ def grouped_matmul(
         @pl.when(count > 0)
         def _() -> None:
             matrix = jax.tree.map(lambda part: part.at[group], weights)
-            Block(
-                tiling, x, matrix, out, scratch, column * shape.outputs, count, lambda i: (start + i, start + i)
-            ).run()
+            Block(tiling, x, matrix, out, scratch, column * shape.outputs, count, start).run()
 
     return launch(
         portable_grouped_matmul,

@@ -1,7 +1,6 @@
 """The experts' matmul for few rows, on any GPU from Ampere on. Each block looks through them for its own expert's."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +16,6 @@ from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import Quantised, QuantisedActivations, merge_parts
 from pallas_kernels.matmul import sm80_shapes
 from pallas_kernels.matmul.sm80_kernel import Block
-from pallas_kernels.matmul.sm80_tiling import Shape, Tiling
 
 MOST_ROWS = 2048
 _EARLIER = 1 << 16  # Counts a row that comes before the block's own.
@@ -57,17 +55,14 @@ def list_rows(chosen: Ref, slot: Array, experts: int, threads: int, listed: Arra
     return expert, jnp.where((count < _EARLIER) & (expert >= 0) & (expert < experts), count, 0)
 
 
-@partial(jax.jit, static_argnames="shape")
-def multiply(
-    x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array, shape: Shape | None = None
-) -> Array:
+@jax.jit
+def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chosen: Array) -> Array:
     """Row r of the result is `x[r // n] @ weights[chosen[r]].T`, where `chosen` is n times as long as `x`."""
     weights = merge_parts(weights)
     x = sm80_shapes.in_form(x, weights)
     experts, outputs, _ = weights.shape
     rows = len(chosen)
     tiling = sm80_shapes.choose_tiling(x, weights, rows, experts, reserved=4 * (rows + 2))
-    tiling = Tiling(shape, tiling.matrices, tiling.fp8_form) if shape else tiling
     shape = tiling.shape
     across = pl.cdiv(outputs, shape.outputs)
 
@@ -82,11 +77,11 @@ def multiply(
             done = turn * shape.rows
 
             def place(i: Array) -> tuple[Array, Array]:
-                (row,) = simt.load_shared(listed + 4 + 4 * (done + i), jnp.int32)
+                (row,) = simt.load_shared(listed + 4 + 4 * jnp.minimum(done + i, count - 1), jnp.int32)
                 return lax.div(row, rows // x.shape[0]), row
 
             matrix = jax.tree.map(lambda part: part.at[expert], weights)
-            Block(tiling, x, matrix, out, scratch, first, jnp.minimum(count - done, shape.rows), place).run()
+            Block(tiling, x, matrix, out, scratch, first, jnp.minimum(count - done, shape.rows), place=place).run()
             simt.sync_block()
 
     return launch(

@@ -1,7 +1,5 @@
 """Dense products on any GPU from Ampere on."""
 
-import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,8 +12,7 @@ from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import Quantised, QuantisedActivations
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.sm80_kernel import Block
-from pallas_kernels.matmul.sm80_shapes import WIDTHS, choose_tiling, in_form
-from pallas_kernels.matmul.sm80_tiling import Shape, Tiling
+from pallas_kernels.matmul.sm80_shapes import choose_tiling, in_form
 
 BAND = 8  # Tiles of rows that pass over the outputs together, so that both operands are found in the L2 cache.
 
@@ -33,14 +30,12 @@ def matmul(x: Array | QuantisedActivations, weight: Quantised, all_outputs: int 
     return multiply(Product(x, weight, jnp.bfloat16))
 
 
-@partial(jax.jit, static_argnames="shape")
-def multiply(product: Product, shape: Shape | None = None) -> Array:
+@jax.jit
+def multiply(product: Product) -> Array:
     x = in_form(product.x, product.weight)
     rows = x.shape[0]
     outputs, inputs = product.weight.shape
-    widest = math.gcd(outputs // product.groups, WIDTHS[-1]) if product.groups > 1 else WIDTHS[-1]
-    tiling = choose_tiling(x, product.weight, rows, 1, widest=widest)
-    tiling = Tiling(shape, tiling.matrices, tiling.fp8_form) if shape else tiling
+    tiling = choose_tiling(x, product.weight, rows, 1)
     shape = tiling.shape
     tiles = pl.cdiv(rows, shape.rows)
     across = pl.cdiv(outputs, shape.outputs)
@@ -51,7 +46,7 @@ def multiply(product: Product, shape: Shape | None = None) -> Array:
         first = column * shape.outputs
         first_input = lax.div(first, outputs // product.groups) * inputs if product.groups > 1 else 0
         count = jnp.minimum(rows - start, shape.rows)
-        Block(tiling, x, weight, out, scratch, first, count, lambda i: (start + i, start + i), first_input).run()
+        Block(tiling, x, weight, out, scratch, first, count, start, first_input=first_input).run()
 
     return launch(
         portable_matmul,

@@ -21,9 +21,9 @@ from pallas_kernels.common import lanes, mma, simt
 from pallas_kernels.common.lanes import WARP
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import BLOCK
-from pallas_kernels.matmul.sm80_few import OUTPUTS, ROWS
+from pallas_kernels.matmul.sm80_few import ROWS
 from pallas_kernels.matmul.sm80_step import Step
-from pallas_kernels.matmul.sm80_tiling import CHUNK, Panels, Tiling
+from pallas_kernels.matmul.sm80_tiling import CHUNK, OWN_OUTPUTS, WARP_OUTPUTS, Panels, Tiling
 
 type Scales = list[list[Array]]  # As stored, for each of a thread's outputs.
 
@@ -56,7 +56,8 @@ class Block:
     scratch: Ref
     first_output: Array
     count: Array
-    place: Callable[[Array], tuple[Array, Array]]  # Where one of the rows is in x, and in out.
+    first_row: Array | int = 0
+    place: Callable[[Array], tuple[Array, Array]] = lambda row: (row, row)  # From there: in x, and in out.
     first_input: Array | int = 0  # Where the matrix's inputs begin in a row of x.
 
     def run(self) -> None:
@@ -65,10 +66,8 @@ class Block:
         self.lane = self.thread & (WARP - 1)
         warp = self.thread >> 5
         self.output_warp = lax.rem(warp, shape.output_warps)
-        self.row_warp = lax.rem(lax.div(warp, shape.output_warps), shape.row_warps)
-        self.split = lax.div(warp, shape.output_warps * shape.row_warps)
-        self.each = 2 * shape.output_tiles  # A thread's outputs, which are neighbours.
-        self.output = (8 * self.output_warp + (self.lane >> 2)) * self.each
+        self.split = lax.div(warp, shape.output_warps)
+        self.output = WARP_OUTPUTS * self.output_warp + OWN_OUTPUTS * (self.lane >> 2)  # The first of this thread's.
         self.last_output = self.out.shape[1] - 1
         self.base = simt.shared_address(self.scratch)
         self.steps = self.matrix.shape[1] // shape.depth
@@ -89,8 +88,8 @@ class Block:
         values = self.matrix if self.tiling.is_plain else self.matrix.values
         copies = []
         for row, byte, target in self._spread(panels):
-            within = row & (8 * self.each - 1)
-            output = self.first_output + row - within + (within & 7) * self.each + (within >> 3)
+            within = row & (WARP_OUTPUTS - 1)
+            output = self.first_output + row - within + (within & 7) * OWN_OUTPUTS + (within >> 3)
             wanted = (row < panels.rows) & (output <= self.last_output)
             copies.append(_Copy(values, output * (self.steps * panels.row_bytes) + byte, target, wanted, panels))
         return copies
@@ -99,20 +98,18 @@ class Block:
         """What is not copied spoils only sums that are not written."""
         panels = self.tiling.rows
         values = self.x.values if self.tiling.fp8_form else self.x
-        first = self.first_input * (panels.bits // 8)
-        return [
-            _Copy(values.at[self._place(row)[0]], first + byte, self.tiling.weights.size + at, row < self.count, panels)
-            for row, byte, at in self._spread(panels)
-        ]
-
-    def _place(self, row: Array) -> tuple[Array, Array]:
-        return self.place(jnp.minimum(row, self.count - 1))
+        source = values.at[self.first_row]
+        copies = []
+        for row, byte, target in self._spread(panels):
+            offset = (self.place(row)[0] * values.shape[1] + self.first_input) * values.dtype.itemsize + byte
+            copies.append(_Copy(source, offset, self.tiling.weights.size + target, row < self.count, panels))
+        return copies
 
     def _for_each_split(self, count: int) -> list[tuple[Array, Array]]:
         """Shares out the pairs of a split and one of `count`. Spare threads repeat the others' work."""
         pairs = self.shape.splits * count
         mine = (lax.rem(self.thread + done, pairs) for done in range(0, pairs, self.shape.threads))
-        return [(lax.div(i, count), lax.rem(i, count)) for i in mine]
+        return [(lax.rem(i, self.shape.splits), lax.div(i, self.shape.splits)) for i in mine]
 
     def _stage(self, step: Array) -> Array:
         return self.base + lax.rem(step, self.shape.stages) * self.tiling.stage_bytes
@@ -128,9 +125,9 @@ class Block:
             copy.start(stage, step, wanted)
         for split, row in self._for_each_split(shape.rows) if self.tiling.fp8_form else []:
             block = lax.div(step * shape.depth + split * shape.share, BLOCK)
-            at = 4 * (block * self.x.scales.shape[1] + self._place(row)[0])
+            at = 4 * (block * self.x.scales.shape[1] + self.first_row + self.place(row)[0])
             text = simt.address(0) + "@$2 " + mma.copy("$3", "at", 4)
-            simt.ptx(text, self.x.scales, at, wanted, stage + self._row_scales(split, row))
+            simt.ptx(text, self.x.scales, at, wanted & (row < self.count), stage + self._row_scales(split, row))
         simt.ptx(mma.COMMIT)
 
     def _factors(self, step: Array, split: Array, output: Array) -> Array:
@@ -151,7 +148,7 @@ class Block:
             for i, word in enumerate(self.tiling.decoder.factors(stored, self._in_matrix(output))):
                 simt.store_shared(self._factors(step, split, output) + 4 * i * self.shape.outputs, word)
 
-    def _own_offset(self, panels: Panels, first_row: Array) -> Array:
+    def _own_offset(self, panels: Panels, first_row: Array | int) -> Array:
         """Of this thread's inputs in its warp's first unit. `ldmatrix` reads four-bit ones, and takes whole rows."""
         first = self.split * (panels.row_bytes // self.shape.splits)
         if panels.bits == 4:
@@ -163,11 +160,11 @@ class Block:
         tiling = self.tiling
         product = Step(tiling)
         text = product.text()
-        weights = self._own_offset(tiling.weights, OUTPUTS * shape.output_tiles * self.output_warp)
-        rows = tiling.weights.size + self._own_offset(tiling.rows, ROWS * self.row_warp)
-        row_scales = self._row_scales(self.split, ROWS * self.row_warp + 2 * (self.lane & 3))
+        weights = self._own_offset(tiling.weights, WARP_OUTPUTS * self.output_warp)
+        rows = tiling.weights.size + self._own_offset(tiling.rows, 0)
+        row_scales = self._row_scales(self.split, 2 * (self.lane & 3))
         half = 0x1010 + 0x1111 * (self.lane & 2)
-        tiles = lax.div(self.count - 1, ROWS * shape.row_warps) + 1
+        tiles = lax.div(self.count + ROWS - 1, ROWS)
 
         def one(step: Array, carry: tuple[Sequence[Array], Scales]) -> tuple[Sequence[Array], Scales]:
             totals, scales = carry
@@ -187,8 +184,8 @@ class Block:
 
     def _finish(self, totals: Sequence[Array]) -> None:
         shape = self.shape
-        scales = [self._output_scale(self.output + j) for j in range(self.each)]
-        count = 2 * self.each  # Totals for a tile of rows.
+        scales = [self._output_scale(self.output + j) for j in range(OWN_OUTPUTS)]
+        count = 2 * OWN_OUTPUTS  # Totals for a tile of rows.
         if shape.splits == 1:
             for n in range(shape.row_tiles[-1]):
                 self._write(n, totals[n * count : (n + 1) * count], scales)
@@ -220,10 +217,10 @@ class Block:
         return jnp.float32(self.tiling.decoder.output_scale(self.matrix, self._in_matrix(output)))
 
     def _write(self, n: Array | int, sums: Sequence[Array], scales: Sequence[Array]) -> None:
-        """`sums` are those of the warp's n-th tile of rows, of which a thread has two."""
+        """`sums` are those of the n-th tile of rows, of which a thread has two."""
         output = self.first_output + self.output
         for i in range(2):
-            row = ROWS * (n * self.shape.row_warps + self.row_warp) + 2 * (self.lane & 3) + i
+            row = ROWS * n + 2 * (self.lane & 3) + i
             values = list(map(lax.mul, sums[i::2], scales))
             wanted = (row < self.count) & (output <= self.last_output)
-            lanes.store(self.out.at[self._place(row)[1]], output, values, wanted)
+            lanes.store(self.out.at[self.first_row], self.place(row)[1] * self.out.shape[1] + output, values, wanted)

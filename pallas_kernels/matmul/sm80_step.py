@@ -12,7 +12,7 @@ from pallas_kernels.common import mma
 from pallas_kernels.formats import FP8
 from pallas_kernels.matmul.sm80_block_decoders import BlockDecoder
 from pallas_kernels.matmul.sm80_few import ROWS
-from pallas_kernels.matmul.sm80_tiling import UNIT, Tiling
+from pallas_kernels.matmul.sm80_tiling import OUTPUT_TILES, OWN_OUTPUTS, UNIT, Tiling
 from pallas_kernels.weight_only import NvFp4
 
 OPERANDS = "weights", "rows", "row_scales", "factors", "half", "tiles"  # They follow the totals.
@@ -38,11 +38,10 @@ class Step:
     def __post_init__(self) -> None:
         self.shape = self.tiling.shape
         self.decoder = self.tiling.decoder
-        self.outputs = range(2 * self.shape.output_tiles)
-        self.totals = 4 * self.shape.output_tiles * self.shape.row_tiles[-1]
+        self.totals = 4 * OUTPUT_TILES * self.shape.row_tiles[-1]
 
     def text(self) -> str:
-        text = f".reg .b32 {', '.join(OPERANDS)}, at, selector, t, u, v, f, w<32>, s<8>, a<64>, b<8>, d<4>, x<2>; "
+        text = f".reg .b32 {', '.join(OPERANDS)}, at, selector, t, u, v, f, w<16>, s<4>, a<32>, b<8>, d<4>, x<2>; "
         text += ".reg .b16 h<2>; .reg .pred p; "
         text += "".join(f"mov.b32 ${i}, ${self.totals + i}; " for i in range(self.totals))
         text += "".join(f"mov.b32 {name}, ${2 * self.totals + i}; " for i, name in enumerate(OPERANDS))
@@ -54,29 +53,24 @@ class Step:
         return text + multiply(widest) + "done:"
 
     def _sums(self, m: int, n: int) -> list[str]:
-        return _names("$", n * self.shape.output_tiles + m, 4)
+        return _names("$", n * OUTPUT_TILES + m, 4)
 
     def _words(self, j: int) -> list[str]:
         return _names("w", j, self.tiling.weights.bits // 4)
 
     def _load_weights(self, unit: int) -> str:
         weights = self.tiling.weights
-        text = ""
-        for j in self.outputs[:: 4 if weights.bits == 4 else 1]:
-            prepare, plus = weights.at("weights", 8 * j, unit)
-            if weights.bits == 4:
-                text += prepare + mma.load_matrices(_names("w", j // 4, 4), "at", plus)
-            else:
-                text += prepare + _load(self._words(j), "at", plus)
-        return text
+        prepare, plus = weights.at("weights", 0, unit)
+        if weights.bits == 4:
+            return prepare + mma.load_matrices(_names("w", 0, OWN_OUTPUTS), "at", plus)
+        return prepare + "".join(_load(self._words(j), "at", plus + 8 * j * weights.width) for j in range(OWN_OUTPUTS))
 
     def _load_rows(self, names: Sequence[str], n: int, unit: int) -> str:
-        prepare, plus = self.tiling.rows.at("rows", ROWS * self.shape.row_warps * n, unit)
+        prepare, plus = self.tiling.rows.at("rows", ROWS * n, unit)
         return prepare + _load(names, "at", plus)
 
     def _load_factors(self, word: int) -> str:
-        first = 4 * word * self.shape.outputs
-        return "".join(_load(_names("s", j // 4, 4), "factors", first + 4 * j) for j in self.outputs[::4])
+        return _load(_names("s", 0, OWN_OUTPUTS), "factors", 4 * word * self.shape.outputs)
 
     def _factor(self, j: int, index: int) -> str:
         text = ""
@@ -102,11 +96,11 @@ class Step:
         self.loaded = -1  # The word of factors that is in registers.
         text = ""
         for unit in range(self.shape.share // UNIT):
-            text += self._load_weights(unit) + "".join(self._decode(j, unit) for j in self.outputs)
+            text += self._load_weights(unit) + "".join(self._decode(j, unit) for j in range(OWN_OUTPUTS))
             for n in range(tiles):
                 text += self._load_rows(_names("b", 0, 4), n, unit)
                 for i in range(2):
-                    for m in range(self.shape.output_tiles):
+                    for m in range(OUTPUT_TILES):
                         text += mma.multiply(self._sums(m, n), _left(m, i, 2), _names("b", i, 2))
         return text
 
@@ -121,11 +115,13 @@ class Step:
             text += self._load_factors(span)
             for i in range(units):
                 text += self._load_weights(span * units + i)
-                text += "".join(decoder.as_fp8(_names("a", j * units + i, 2), self._words(j)) for j in self.outputs)
+                text += "".join(
+                    decoder.as_fp8(_names("a", j * units + i, 2), self._words(j)) for j in range(OWN_OUTPUTS)
+                )
             for n in range(tiles):
                 text += "".join(self._load_rows(_names("b", i, 2), n, span * units + i) for i in range(units))
-                text += _load(["x0", "x1"], "row_scales", 4 * ROWS * self.shape.row_warps * n)
-                for m in range(self.shape.output_tiles):
+                text += _load(["x0", "x1"], "row_scales", 4 * ROWS * n)
+                for m in range(OUTPUT_TILES):
                     for i in range(units):
                         text += mma.multiply(dots, _left(m, i, units), _names("b", i, 2), dots if i else [], FP8)
                     for i, total in enumerate(self._sums(m, n)):

@@ -14,34 +14,31 @@ from pallas_kernels.matmul.sm80_block_decoders import BLOCK_DECODERS
 from pallas_kernels.matmul.sm80_decoders import DECODERS, Decoder
 from pallas_kernels.matmul.sm80_few import LINE, OUTPUTS, ROWS, bits
 
+OUTPUT_TILES = 2  # Of a warp, which takes all the block's rows, so that no weight is decoded twice.
+WARP_OUTPUTS = OUTPUT_TILES * OUTPUTS
+OWN_OUTPUTS = 2 * OUTPUT_TILES  # Of a thread.
 UNIT = 32  # Inputs that a quad of threads reads at once, 8 neighbours each.
 CHUNK = 16  # Bytes of one `cp.async`.
 
 
 class Shape(NamedTuple):
-    output_tiles: int  # Of a warp: 2 or 4.
-    row_tiles: tuple[int, ...]  # Of a warp, rising. A block takes the least that holds its rows.
+    row_tiles: tuple[int, ...]  # Rising. A block multiplies the least that hold its rows.
     output_warps: int
-    row_warps: int
     splits: int  # Warps that share a step's inputs, and add up their sums at the end.
     share: int  # The inputs of each.
     stages: int
 
     @property
-    def warps(self) -> int:
-        return self.output_warps * self.row_warps * self.splits
-
-    @property
     def threads(self) -> int:
-        return WARP * self.warps
+        return WARP * self.output_warps * self.splits
 
     @property
     def outputs(self) -> int:
-        return OUTPUTS * self.output_tiles * self.output_warps
+        return WARP_OUTPUTS * self.output_warps
 
     @property
     def rows(self) -> int:
-        return ROWS * self.row_tiles[-1] * self.row_warps
+        return ROWS * self.row_tiles[-1]
 
     @property
     def depth(self) -> int:
