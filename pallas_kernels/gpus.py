@@ -40,8 +40,13 @@ class Gpu(NamedTuple):
 
     @property
     def has_fp8(self) -> bool:
-        """E4M3 in `mma.sync` and `cvt`."""
+        """E4M3 in `cvt`, and in tensor cores of some kind."""
         return self.compute_capability >= (8, 9)
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        """Whether `mma.sync` takes E4M3 as it is. For Hopper and the B200, ptxas widens it at every instruction."""
+        return self.has_fp8 and self.compute_capability[0] not in (9, 10)
 
     @property
     def has_bf16_arithmetic(self) -> bool:
