@@ -54,9 +54,7 @@ def in_form(x: Rows, weights: Weight | Quantised) -> Rows:
     """Rows that the tensor cores cannot take in FP8 are widened here, once, and not in every block that reads them."""
     if not isinstance(x, QuantisedActivations):
         return x
-    gpu = dispatch.gpu()
-    emulated = gpu.compute_capability[0] == 10  # There an FP8 `mma.sync` widens its operands each time.
-    if gpu.has_fp8 and not emulated and type(weights) in BLOCK_DECODERS and x.block == BLOCK:
+    if dispatch.gpu().multiplies_fp8 and type(weights) in BLOCK_DECODERS and x.block == BLOCK:
         return x
     return x.expand(jnp.bfloat16)
 
