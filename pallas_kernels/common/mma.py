@@ -22,6 +22,7 @@ COMMIT = "cp.async.commit_group; "
 
 _SHAPES = {
     jnp.dtype(jnp.bfloat16): "m16n8k16.row.col.f32.bf16.bf16.f32",
+    jnp.dtype(jnp.float16): "m16n8k16.row.col.f32.f16.f16.f32",
     jnp.dtype(jnp.float8_e4m3fn): "m16n8k32.row.col.f32.e4m3.e4m3.f32",  # From sm_89 on.
 }
 
@@ -69,8 +70,3 @@ def copy(target: str, source: str, size: int = 16, present: str | None = None) -
 def wait(pending: int) -> str:
     """Wait for all but the last `pending` groups that this thread has committed. Other threads need a barrier next."""
     return f"cp.async.wait_group {pending}; "
-
-
-def scale_pair(pair: str, factors: str) -> str:
-    """`pair *= factors`, each two bfloat16 values, subnormals included. Before Hopper there is only the fused form."""
-    return f"{{ .reg .b32 zeros; mov.b32 zeros, 0x80008000; fma.rn.bf16x2 {pair}, {pair}, {factors}, zeros; }} "

@@ -14,7 +14,7 @@ from pallas_kernels.common.paging import Pages
 from pallas_kernels.common.transforms import alike, opaque
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import as_values
-from pallas_kernels.indexer import reference, selection, sm90, tpu, xla
+from pallas_kernels.indexer import gpu, reference, selection, sm80, sm90, tpu, xla
 from pallas_kernels.indexer.gather import GatherPlan
 from pallas_kernels.indexer.selection import SCORE_BYTES, Selection
 
@@ -27,14 +27,16 @@ def _reference_logits(q: Array, keys: Array, key_scales: Array, weights: Array, 
 
 LOGITS = Op(
     "indexer",
-    Implementation("sm90", sm90.index_logits, lambda q, keys, *_: sm90.unsupported_reason(q, keys), interpretable=True),
+    Implementation("sm90", sm90.index_logits, lambda q, keys, *_: gpu.unsupported_reason(q, keys), interpretable=True),
+    Implementation("sm80", sm80.index_logits, lambda q, keys, *_: gpu.unsupported_reason(q, keys)),
     Implementation("tpu", tpu.index_logits, lambda q, *_: tpu.unsupported_reason(q), interpretable=True),
     Implementation("xla", xla.index_logits),
     Implementation("reference", _reference_logits),
 )
 SELECT = Op(
     "indexer",
-    Implementation("sm90", selection.on_sm90, lambda s: sm90.unsupported_reason(s.q, s.keys, s.pages)),
+    Implementation("sm90", selection.on_sm90, lambda s: gpu.unsupported_reason(s.q, s.keys, s.pages)),
+    Implementation("sm80", selection.on_sm80, lambda s: gpu.unsupported_reason(s.q, s.keys, s.pages)),
     Implementation("tpu", selection.on_tpu, lambda s: tpu.unsupported_reason(s.q, s.pages)),
     Implementation("xla", selection.in_xla),
     Implementation("reference", selection.by_definition),

@@ -1,4 +1,4 @@
-"""FP8 indexer logits on Hopper: what the kernels can take, and which one runs."""
+"""FP8 indexer logits on Hopper: which kernel runs."""
 
 from functools import partial
 
@@ -8,23 +8,12 @@ from jax import Array
 
 from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.paging import Pages
-from pallas_kernels.formats import FP8, as_values
+from pallas_kernels.formats import as_values
 from pallas_kernels.indexer import sm90_decode, sm90_gather, sm90_prefill
 from pallas_kernels.indexer.gather import Gathered, GatherPlan
-from pallas_kernels.indexer.sm90_keys import DIM, Keys
+from pallas_kernels.indexer.sm90_keys import Keys
 
 STEP = max(sm90_prefill.STEP, sm90_decode.STEP)  # The kernels read and write whole steps.
-
-
-def unsupported_reason(q: Array, keys: Array, pages: Pages | None = None) -> str | None:
-    _, heads, dim = q.shape
-    if not all(x.dtype in (FP8, jnp.uint8) for x in (q, keys)):
-        return f"queries and keys are {q.dtype} and {keys.dtype}, not float8_e4m3fn"
-    if dim != DIM or heads % 8 or heads > 128:
-        return f"{heads} heads of {dim} are not a multiple of 8, up to 128, of {DIM}"
-    if pages and pages.size not in (64, 128, 256):
-        return f"pages of {pages.size} rows are not of 64, 128 or 256"
-    return None
 
 
 def gather(

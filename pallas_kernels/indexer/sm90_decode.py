@@ -13,7 +13,8 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import FP8
-from pallas_kernels.indexer.sm90_keys import DIM, Buffers, Keys, ready_barriers, share, stream
+from pallas_kernels.indexer.gpu import DIM, share
+from pallas_kernels.indexer.sm90_keys import Buffers, Keys, ready_barriers, stream
 
 STEP = 128
 STAGES = 2

@@ -12,8 +12,6 @@ from pallas_kernels.common.paging import Pages
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.indexer.gather import Gathered
 
-DIM = 128
-
 
 class Keys(NamedTuple):
     """In global memory. With no pages, every token reads the rows in order."""
@@ -36,13 +34,6 @@ def _pieces(step: int, pages: Pages | None) -> int:
 
 def ready_barriers(stages: int, step: int, pages: Pages | None) -> tuple[Any, ...]:
     return tuple(plgpu.Barrier(num_arrivals=2 * n, num_barriers=stages) for n in (1, _pieces(step, pages)))
-
-
-def share(length: Array, step: int, split: Array, splits: int, least: int) -> tuple[Array, Array]:
-    """The first step and the number of steps of one of `splits` blocks, each of which takes at least `least`."""
-    steps = lax.div(length + step - 1, step)
-    each = jnp.maximum(lax.div(steps + splits - 1, splits), least)
-    return split * each, jnp.minimum(each, steps - split * each)
 
 
 def stream(

@@ -6,6 +6,7 @@ while the tensor cores work on the other; a second block on the multiprocessor f
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +18,15 @@ from pallas_kernels.common import simt
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import FP8
-from pallas_kernels.indexer.sm90_keys import DIM, Buffers, Keys, ready_barriers, share, stream
+from pallas_kernels.indexer.gpu import DIM
+from pallas_kernels.indexer.sm90_keys import Buffers, Keys, ready_barriers, stream
+from pallas_kernels.indexer.sm90_work import Part, Work
 
 HEADS = (32, 64)
 PANEL = 128
 TILE = 64  # Keys in one tensor-core instruction.
 STEP = 256
 STAGES = 2
-BLOCKS = 4096
-
-
-def _splits(blocks: int) -> int:
-    """How many blocks share one group of tokens' keys: enough that the last wave of blocks is a small part.
-
-    Few tokens get fewer, or starting the blocks that have no keys would take as long as the work.
-    """
-    return min(pl.cdiv(BLOCKS if blocks > 128 else BLOCKS // 4, blocks), 128)
 
 
 def _fold(dots: Sequence[Array], weights: Sequence[Array], pending: int) -> tuple[Array, Array]:
@@ -50,16 +44,20 @@ def _fold(dots: Sequence[Array], weights: Sequence[Array], pending: int) -> tupl
 def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: int) -> Array:
     tokens, heads, _ = q.shape
     block_tokens = 2 * PANEL // heads
-    blocks = pl.cdiv(tokens, block_tokens)
-    splits = _splits(blocks)
+    work = Work(tokens, block_tokens, STEP)
     panels = [(0, 0), (0, 32)] if heads == 64 else [(0, 0), (4, 0)]  # Each one's first token and first head.
 
-    def index_logits_prefill(
-        q: Ref, keys: Keys, weights: Ref, lengths: Ref, out: Ref, q_smem: Ref, buffers: Buffers
+    def score_group(
+        q: Ref,
+        keys: Keys,
+        weights: Ref,
+        lengths: Ref,
+        out: Ref,
+        q_smem: Ref,
+        buffers: Buffers,
+        first: Array,
+        part: Part,
     ) -> None:
-        index = blocks * splits - 1 - lax.axis_index("block")  # Later tokens see more keys, so they start first.
-        first = lax.div(index, splits) * block_tokens
-        split = lax.rem(index, splits)
         thread = simt.thread_id()
         q_address = simt.shared_address(q_smem, simt.swizzled(FP8))
         keys_address = simt.shared_address(buffers.values, simt.swizzled(FP8))
@@ -80,7 +78,7 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
             """Score one request's keys. A block that spans several comes here once for each."""
             request = highest([jnp.where(n > 0, r, 0) for r, n in zip(my_requests, left, strict=True)])
             now = [jnp.where(r == request, n, 0) for r, n in zip(my_requests, left, strict=True)]
-            first_step, steps = share(highest(now), STEP, split, splits, least=4)
+            first_step, steps = part(highest(now))
             pl.when(steps > 0)(lambda: sweep(request, now, first_step, steps))
             return [n - done for n, done in zip(left, now, strict=True)]
 
@@ -124,6 +122,9 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
 
         lax.while_loop(lambda left: highest(left) > 0, score_request, my_lengths)
 
+    def index_logits_prefill(q: Ref, keys: Keys, weights: Ref, lengths: Ref, *rest: Ref) -> None:
+        work.each(lengths, partial(score_group, q, keys, weights, lengths, *rest))
+
     return launch(
         index_logits_prefill,
         q,
@@ -131,7 +132,7 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
         weights,
         lengths,
         out_type=jax.ShapeDtypeStruct((tokens, width), jnp.float32),
-        blocks=blocks * splits,
+        blocks=work.blocks,
         scratch_types=[
             plgpu.SMEM((2 * PANEL, DIM), FP8, transforms=simt.swizzled(FP8)),
             Buffers(

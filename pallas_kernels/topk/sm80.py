@@ -55,10 +55,10 @@ def _shape(rows: int, width: int, k: int) -> _Shape:
     return _Shape(Team(min(blocks, pl.next_power_of_2(pl.cdiv(width, 2048))), 512), 32)
 
 
-def _level_starts(width: int, capacity: int) -> list[int]:
-    """In a row of the scratch array, of levels 1 and up, and then the row's end. The top one is never stored."""
+def _level_starts(width: int, capacity: int, kept: int) -> list[int]:
+    """In a row of the scratch array, of levels 1 and up, and then the row's end. The top one need not be stored."""
     starts = [0]
-    while (width := pl.cdiv(width, FAN)) > capacity:
+    while (width := pl.cdiv(width, FAN)) > capacity or len(starts) <= kept:
         starts.append(starts[-1] + round_up(width, FAN))
     return starts
 
@@ -71,6 +71,7 @@ class _Levels:
     scratch: Ref
     starts: list[int]
     length: Array
+    kept: int  # So many levels are stored for the caller, whether the selection needs them or not.
 
     @property
     def aligned(self) -> bool:
@@ -103,6 +104,7 @@ def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) 
     """Makes `level` from the one below. The top one goes to shared memory, where each warp writes its own quads."""
     lane = simt.thread_id() & 31
     size = levels.size(level - 1)
+    is_stored = level < jnp.maximum(top, levels.kept + 1)
     loads = range(CHUNK // 128)
     whole = "".join(f"ld.global.L1::no_allocate.v4.f32 {simt.registers(4 * i, 4)}, [at+{512 * i}]; " for i in loads)
     ragged = "".join(
@@ -132,7 +134,7 @@ def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) 
             if len(levels.starts) > 1:
                 column = (first >> 3) + place
                 offset = 4 * (levels.start(level) + column)
-                simt.write(levels.scratch, offset, [best], jnp.logical_and(level < top, column < levels.size(level)))
+                simt.write(levels.scratch, offset, [best], jnp.logical_and(is_stored, column < levels.size(level)))
         return first + team.size // 32 * CHUNK, address + 16 * team.threads
 
     start = (team.member() >> 5) * CHUNK, keys + 512 * (simt.thread_id() >> 5)
@@ -218,17 +220,27 @@ def _select(levels: _Levels, out: Ref, k: int, shape: _Shape, smem: list[Array])
         lax.while_loop(lambda state: state[0] != 0, write, (chosen, team.sum_before(count, sums)))
         pl.when(level > 0)(team.sync)
 
-    lax.fori_loop(1, top + 1, go_up, None)
+    lax.fori_loop(1, jnp.maximum(top, levels.kept) + 1, go_up, None)
     lax.fori_loop(0, top + 1, come_down, None)
     team.leave()
 
 
 @partial(jax.jit, static_argnames="k")
 def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"], k: int) -> Int[Array, "tokens k"]:
+    return _top_k(scores, lengths, k, kept_levels=0)[0]
+
+
+@partial(jax.jit, static_argnames="k")
+def top_k_and_maxima(scores: Array, lengths: Array, k: int) -> tuple[Array, Array]:
+    """Each row of the second array begins with level 1, if the row is longer than `k`."""
+    return _top_k(scores, lengths, k, kept_levels=1)
+
+
+def _top_k(scores: Array, lengths: Array, k: int, kept_levels: int) -> tuple[Array, Array]:
     rows, width = scores.shape
     shape = _shape(rows, width, k)
     team = shape.team
-    starts = _level_starts(width, shape.capacity)
+    starts = _level_starts(width, shape.capacity, kept_levels)
 
     def top_k_kernel(scores: Ref, lengths: Ref, out: Ref, scratch: Ref, *smem: Ref) -> None:
         row = rows - 1 - lax.axis_index("block")  # The last rows are the longest, and were written last.
@@ -242,11 +254,11 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
 
         @pl.when(length > k)
         def _() -> None:
-            levels = _Levels(scores.at[row], scratch.at[row], starts, length)
+            levels = _Levels(scores.at[row], scratch.at[row], starts, length, kept_levels)
             _select(levels, out.at[row], k, shape, [simt.shared_address(ref) for ref in smem])
 
     words = shape.keys * team.threads, round_up(2 * k, 4), radix.HISTOGRAM_WORDS, round_up(SUMS_WORDS, 4)
-    chosen, _ = launch(
+    return launch(
         top_k_kernel,
         scores,
         lengths,
@@ -259,4 +271,3 @@ def top_k(scores: Float[Array, "tokens entries"], lengths: Int[Array, " tokens"]
         warpgroups=team.threads // simt.WARPGROUP,
         scratch_types=[plgpu.SMEM((size,), jnp.int32) for size in words],
     )
-    return chosen

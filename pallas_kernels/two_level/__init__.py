@@ -1,5 +1,7 @@
 """DeepSeek-V4.1's indexer. One layer keeps the best blocks of entries, and later layers score only those."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -8,14 +10,16 @@ from pallas_kernels.common.implementations import Implementation, Op
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, Stored
-from pallas_kernels.two_level import reference, sm90, xla
+from pallas_kernels.indexer import sm80, sm90
+from pallas_kernels.two_level import gpu, reference, xla
 from pallas_kernels.two_level.query import Blocks, Candidates, Query
 
 __all__ = ["Blocks", "Candidates", "select_two_level"]
 
 SELECT = Op(
     "two_level_indexer",
-    Implementation("sm90", sm90.select, sm90.unsupported_reason),
+    Implementation("sm90", partial(gpu.select, sm90.index_logits), gpu.unsupported_reason),
+    Implementation("sm80", partial(gpu.select, sm80.index_logits), gpu.unsupported_reason),
     Implementation("xla", xla.select),
     Implementation("reference", reference.select),
 )

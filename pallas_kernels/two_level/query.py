@@ -1,6 +1,6 @@
 """The arguments of a two-level selection, and how a list of blocks numbers its entries."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -45,6 +45,15 @@ class Query:
         if self.blocks is None or self.candidates is None:
             return self.pages.capacity
         return min(self.pages.capacity, self.blocks.size * self.blocks.kept)
+
+    def per_token(self) -> tuple:
+        return self.q, self.weights, self.lengths, self.pages.requests, self.candidates
+
+    def of_tokens(self, per_token: tuple) -> "Query":
+        """For a tile of `per_token()`."""
+        q, weights, lengths, requests, candidates = per_token
+        pages = replace(self.pages, requests=requests)
+        return replace(self, q=q, weights=weights, lengths=lengths, pages=pages, candidates=candidates)
 
     def block_counts(self) -> Int[Array, " tokens"]:
         assert self.blocks

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.common.arrays import contract, round_up
+from pallas_kernels.common.arrays import contract, map_tiles, round_up
 from pallas_kernels.formats import take
 from pallas_kernels.topk.xla import merge_blocks
-from pallas_kernels.two_level.query import Candidates, Query
-from pallas_kernels.two_level.tiles import select_in_tiles
+from pallas_kernels.two_level.query import Candidates, Query, in_rising_order
 
 TILE_VALUES = 2**26
 LEAST_SPAN = 512
@@ -40,11 +39,12 @@ def _span(query: Query) -> int:
     return min(max(LEAST_SPAN, 2 * query.k), query.width)
 
 
-def _choose(query: Query) -> list[Array]:
+def _choose(query: Query) -> tuple[Array, Array | None]:
+    """Each token's best columns and, if the query finds blocks, its best blocks."""
     span = _span(query)
     columns = merge_blocks(lambda start: _scores(query, start, span), span, query.column_counts(), query.k)
     if not (query.blocks and query.finds_blocks):
-        return [columns]
+        return columns, None
     size, kept = query.blocks
     counts = query.block_counts()
 
@@ -52,12 +52,14 @@ def _choose(query: Query) -> list[Array]:
         best = _scores(query, first * size, span).reshape(len(counts), -1, size).max(2)
         return jnp.where(first + jnp.arange(span // size) == counts[:, None] - 1, jnp.inf, best)
 
-    return [columns, merge_blocks(maxima, span // size, counts, kept)]
+    return columns, merge_blocks(maxima, span // size, counts, kept)
 
 
 @jax.jit
 def _select(query: Query) -> tuple[Array, Candidates | None]:
-    return select_in_tiles(query, _choose, TILE_VALUES // (_span(query) * sum(query.q.shape[1:])))
+    most = TILE_VALUES // (_span(query) * sum(query.q.shape[1:]))
+    columns, blocks = map_tiles(lambda tile: _choose(query.of_tokens(tile)), query.per_token(), most)
+    return query.entries(columns), query.candidates if blocks is None else in_rising_order(blocks)
 
 
 def select(query: Query, *_: object) -> tuple[Array, Candidates | None]:

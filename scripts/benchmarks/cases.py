@@ -15,7 +15,7 @@ from pallas_kernels import indexer
 from pallas_kernels.checks import attention, matmuls
 from pallas_kernels.checks.attention import Entries, Queries
 from pallas_kernels.checks.case import Case, normal, relative_error
-from pallas_kernels.dispatch import Backend, on_tpu, tpu_generation
+from pallas_kernels.dispatch import Backend, gpu, on_tpu, tpu_generation
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain, for_tpu
 from pallas_kernels.indexer.gather import gather_xla
 from pallas_kernels.weight_only import Int4
@@ -37,6 +37,8 @@ def _logits(*args: Any, backend: Backend) -> Array:
     if tpu_generation():
         # As top-k reads them. XLA would copy the scores to return them in rows.
         return indexer.tpu.index_logits(q, keys, scales, weights, lengths, pages).reshape(len(q), -1, 128)
+    if not gpu().is_hopper:
+        return indexer.sm80.index_logits(q, keys, scales, weights, lengths, pages)
     gathered = indexer.sm90.gather(keys, scales, plan, pages)
     return indexer.sm90.index_logits(q, keys, scales, weights, lengths, pages, gathered)
 

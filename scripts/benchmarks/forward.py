@@ -16,8 +16,8 @@ from dsa_jax.kv_cache.specs import PAGE_SIZE
 from dsa_jax.layers.params import Precision
 from dsa_jax.model_loader import checkpoint
 from dsa_jax.presets import PRESETS
-from pallas_kernels.dispatch import on_tpu, tpu_generation
-from pallas_kernels.indexer import sm90, tpu
+from pallas_kernels.dispatch import gpu, on_tpu, tpu_generation
+from pallas_kernels.indexer import sm80, sm90, tpu
 from pallas_kernels.rows import Rows
 
 
@@ -26,7 +26,8 @@ class _KeepsScores(PagedAttention):
         values, scales = q.encode(cache.kind.format)
         visible = self._visible(cache.kind)
         pages = self._query_pages(cache)
-        kernels = tpu if tpu_generation() else sm90
+        on_gpu = sm90 if gpu().is_hopper else sm80
+        kernels = tpu if tpu_generation() else on_gpu
         self.scores = kernels.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
         return super().select(cache, q, weights, k)
 

@@ -33,13 +33,42 @@ _SHAPES = {
             (3001, 20_000, 1500),
         ]
     },
-    "select/odd/v4pro": V4 | {"k": 1024, "queries": 3001, "context": 77 * 1024},
-    "select/odd/glm-b11": GLM | {"requests": 11, "context": 77 * 1024},
+    **{
+        f"{kind}/odd/{name}": shape
+        for name, shape in {
+            "v4pro": V4 | {"k": 1024, "queries": 3001, "context": 77 * 1024},
+            "v32-333": V32 | {"queries": 333, "context": 201 * 1024},
+            "glm-1500": GLM | {"queries": 1500, "context": 9 * 1024},
+            "glm-b11": GLM | {"requests": 11, "context": 77 * 1024},
+            "v4-b150": V4 | {"requests": 150, "context": 19 * 1024},
+        }.items()
+        for kind in ("paged-logits", "select")
+    },
     "attention/odd/3001x64": {"queries": 3001, "heads": 64, "dim": 576, "k": 1500, "rows": 77 * 1024},
     "attention/odd/4096x8": {"queries": 4096, "heads": 8, "dim": 576, "k": 2048, "rows": 32768},
     "attention/odd/b23x16": {"requests": 23, "heads": 16, "dim": 576, "k": 2048, "rows_per_request": 8192},
     "matmul/fp8/1x32768x1024": {"m": 1, "n": 32768, "k": 1024},
     "matmul/fp8/3001x576x7168": {"m": 3001, "n": 576, "k": 7168},
+    **{
+        f"matmul/{weights}/{m}x{n}x{k}": {"m": m, "n": n, "k": k}
+        for weights, m, n, k in [
+            ("fp8", 96, 24576, 1536),
+            ("fp8", 384, 7168, 18432),
+            ("fp8", 1700, 2112, 7168),
+            ("fp8", 6000, 12288, 6144),
+            ("fp8_32", 2500, 1280, 5120),
+        ]
+    },
+    **{
+        f"experts/{weights}/{tokens}-of-{n}x{k}": {"tokens": tokens, "active": 8, "experts": experts, "n": n, "k": k}
+        for weights, tokens, experts, n, k in [
+            ("fp8", 300, 32, 4096, 7168),
+            ("fp8", 3001, 32, 7168, 2048),
+            ("fp8", 5000, 160, 1024, 6144),
+            ("fp4", 777, 48, 7168, 3072),
+            ("fp4", 6000, 96, 5120, 2304),
+        ]
+    },
     **{
         f"experts/{weights}/decode-b{tokens}": {"tokens": tokens, "active": 6, "experts": 64, "n": 4096, "k": 4096}
         for weights in ("fp8", "fp4")
@@ -47,6 +76,12 @@ _SHAPES = {
     },
     "select/wide-table/v4-32k": V4 | {"queries": 8192, "context": 2**15, "table": 2**20},
     "select/wide-table/glm-32k": GLM | {"queries": 4096, "context": 2**15, "table": 2**20},
+    "select/wide-table/v32-128k": V32 | {"queries": 4096, "context": 2**17, "table": 2**20},
+    **{
+        f"select/{name}-table/v4-32k-b{requests}": V4 | {"requests": requests, "context": 2**15, "table": table}
+        for requests in (1, 64)
+        for name, table in [("narrow", 2**15), ("wide", 2**20)]
+    },
     "topk/tied/v4-128k": V4 | {"queries": 8192, "context": 2**17, "tied": True},
     "topk/forward/v4-128k": V4 | {"queries": 8192, "context": 2**17, "model": "DeepSeek-V4-Flash"},
     "topk/forward/v32-32k": V32 | {"queries": 4096, "context": 2**15, "model": "DeepSeek-V3.2"},

@@ -8,7 +8,7 @@ from pallas_kernels.common.paging import Pages
 from pallas_kernels.indexer import gather, select, sm90
 from pallas_kernels.indexer.gather import LEAST_TOKENS, plan_gather
 from tests.kernels.backends import GPU, compiled_backends
-from tests.kernels.test_indexer import paged_case
+from tests.kernels.test_indexer import hoppers_kernel, paged_case
 
 
 def plan_for(counts, entries, path, width=8, decode=False):
@@ -66,6 +66,7 @@ def test_both_paths_select_the_same_keys(how, counts, heads, page, decode, monke
         np.testing.assert_array_equal(select(*args, 50, pages=pages, plan=plan, backend=how["backend"]), paged)
 
 
+@hoppers_kernel
 def test_the_kernel_reads_served_requests_from_the_buffer_alone(monkeypatch):
     args, pages, logits = paged_case(np.random.default_rng(1), [1] * 5, 32, 64, 3, True)
     q, keys, scales, weights, lengths = args

@@ -9,6 +9,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels import indexer
 from pallas_kernels.common.paging import Pages
+from pallas_kernels.dispatch import gpu
 from pallas_kernels.formats import FP8
 from pallas_kernels.indexer import select, sm90
 from pallas_kernels.indexer.gather import plan_gather
@@ -19,9 +20,11 @@ from tests.kernels.backends import (
     every_backend,
     f64,
     lower_for_cuda,
-    needs_hopper,
+    needs_gpu,
     relative_error,
 )
+
+hoppers_kernel = pytest.mark.skipif(not gpu().is_hopper, reason="it runs on Hopper, or is interpreted on a CPU")
 
 
 def inputs(rng, tokens, heads, rows, exact=False):
@@ -59,6 +62,25 @@ def test_logits(how, tokens, heads, entries):
 @pytest.mark.parametrize(("tokens", "heads", "entries"), [(261, 64, 4500), (37, 32, 9001)])
 def test_logits_of_long_chunks(how, tokens, heads, entries):
     check_logits(how, at_most(how, tokens, 37), heads, entries)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("tokens", "heads", "entries"), [(1100, 64, 2500), (5, 104, 700), (9, 128, 300), (6, 40, 300)])
+def test_gpu_logits_of_many_tokens_or_heads(tokens, heads, entries):
+    check_logits(GPU, tokens, heads, entries)
+
+
+@needs_gpu
+def test_gpu_logits_of_every_finite_e4m3_value():
+    """A GPU with no FP8 tensor cores widens each byte of a word in its own way."""
+    values = np.arange(256, dtype=np.uint8).view(FP8)
+    values = values[np.isfinite(f64(values))]
+    keys = (f64(values)[:, None, None] * np.eye(4, 128)).reshape(-1, 128).astype(FP8)
+    q = np.zeros((len(values), 8, 128), FP8)
+    q[:, 0, :4] = values[:, None]
+    lengths = np.full(len(q), len(keys))
+    found = pk.index_logits(q, keys, np.ones(len(keys)), np.ones((len(q), 8)), lengths, **GPU)
+    np.testing.assert_array_equal(found, np.maximum(np.outer(f64(values), f64(values).repeat(4)), 0))
 
 
 @pytest.mark.parametrize("own_keys", [False, True])
@@ -119,16 +141,23 @@ def test_selection_from_pages(how, counts, heads, page, width, decode):
         assert (columns[len(expected) :] == -1).all()
 
 
-@needs_hopper
+@needs_gpu
 def test_selection_in_tiles_of_queries(monkeypatch):
-    args, pages, _ = paged_case(np.random.default_rng(0), [1, 150, 38], 64, 64, 16, False)
-    plan = plan_gather(pages, args[4], "contiguous")
-    whole = select(*args, 100, pages=pages, backend="xla")
+    """Up to 256 entries, one tile takes all the tokens."""
+    (*args, lengths), pages, _ = paged_case(np.random.default_rng(0), [1, 150, 38], 64, 64, 16, False)
     monkeypatch.setattr(indexer.selection, "SCORE_BYTES", 70 * 4 * pages.capacity)
-    tiled = jax.jit(lambda args: select(*args, 100, pages=pages, plan=plan, backend="gpu"))(args)
-    np.testing.assert_array_equal(np.sort(tiled), np.sort(whole))
+
+    @partial(jax.jit, static_argnums=0)
+    def selected(backend, lengths):
+        plan = plan_gather(pages, lengths, "contiguous")
+        return select(*args, lengths, 100, pages=pages, plan=plan, backend=backend)
+
+    for longest in 256, 257, pages.capacity:
+        found, expected = (np.sort(selected(backend, jnp.minimum(lengths, longest))) for backend in ("gpu", "xla"))
+        np.testing.assert_array_equal(found, expected)
 
 
+@hoppers_kernel
 def test_gpu_logits_from_pages():
     args, pages, logits = paged_case(np.random.default_rng(0), [1, 1], 32, 64, 5, True)
     found = np.asarray(sm90.index_logits(*args, pages, interpret=GPU["interpret"]))
@@ -136,7 +165,7 @@ def test_gpu_logits_from_pages():
         np.testing.assert_array_equal(row[: len(expected)], expected)
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("backend", ["xla", "gpu"])
 @pytest.mark.parametrize("decode", [False, True])
 def test_last_pages_of_a_pool_of_over_2_to_the_31_values(backend, decode):
@@ -161,7 +190,7 @@ def abstract_select(tokens, heads, page, context, k, backend, decode=False):
     return function, pages, *args
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("gpu", marks=needs_hopper)])
+@pytest.mark.parametrize("backend", ["xla", pytest.param("gpu", marks=needs_gpu)])
 @pytest.mark.parametrize("context", [2**13, 2**17, 2**20])
 def test_scratch_memory_has_a_cap(backend, context):
     function, *args = abstract_select(8192, 64, 256, context, 2048, backend)

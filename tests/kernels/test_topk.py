@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.kernels.backends import at_most, compiled_backends, compiled_gpu, lower_for_cuda, needs_hopper
+from tests.kernels.backends import at_most, compiled_backends, compiled_gpu, lower_for_cuda, needs_gpu
 
 
 def check(scores, lengths, k, how):
@@ -59,7 +59,7 @@ def test_ties_near_ties_and_infinities(how, width, k, repeats):
     check(scores, [width] * len(scores), k, how)
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize(
     ("rows", "width", "k"), [(144, 300_001, 100), (36, 300_000, 2048), (72, 140_000, 700), (12, 1_100_000, 1024)]
 )

@@ -11,12 +11,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import fp4, simt
+from pallas_kernels.common.instructions import mul_bf16x2, to_e4m3x2
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import Stored
 from pallas_kernels.indexer.gather import Gathered, GatherPlan
-from pallas_kernels.indexer.sm90_keys import DIM
+from pallas_kernels.indexer.gpu import DIM
 
 KEYS = WARPGROUP // 4  # Of a block at once. A thread has the channels under one scale.
 SHIFT = 6  # The largest value, 6, becomes 384.
@@ -29,9 +30,9 @@ def _to_fp8_text() -> str:
     for word in range(4):
         text += fp4.widened(f"${8 + word}", pairs)
         for i, x in enumerate(pairs):
-            text += f"mul.rn.bf16x2 {x}, {x}, unit; mul.rn.bf16x2 {x}, {x}, $12; "
+            text += mul_bf16x2(x, x, "unit") + mul_bf16x2(x, x, "$12")
             text += f"shl.b32 low, {x}, 16; and.b32 high, {x}, 0xFFFF0000; "
-            text += f"cvt.rn.satfinite.e4m3x2.f32 half{i % 2}, high, low; "
+            text += to_e4m3x2(f"half{i % 2}", "high", "low")
             text += f"mov.b32 ${2 * word + i // 2}, {{half0, half1}}; " * (i % 2)
     return text
 

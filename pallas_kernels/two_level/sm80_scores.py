@@ -4,17 +4,17 @@ Keys go from global memory to the tensor cores through registers. They are the r
 columns. The order of channels within a product is free, so each of four lanes takes the 32 under one scale.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import fp4, lanes, simt
+from pallas_kernels.common import fp4, lanes, mma, simt
+from pallas_kernels.common.instructions import mul_bf16x2
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.dispatch import multiprocessors
+from pallas_kernels.indexer.sm80_sums import dots_text, fold_text, sum_over_heads
 from pallas_kernels.two_level.query import Query
 
 RUN = 8  # Columns that are neighbouring rows of the pool.
@@ -27,36 +27,18 @@ HEADROOM = 32  # Keys are multiplied as 2^-32 of their values, so that a scale t
 
 def _tile_text(head_tiles: int) -> str:
     """Two outputs; two keys' four words, their two scales, then each head tile's 16 query words and two weights."""
-    text = ".reg .b32 a<4>, b<4>; .reg .f32 " + f"d<{4 * head_tiles}>; "
-    text += "".join(f"mov.b32 d{i}, 0; " for i in range(4 * head_tiles))
+    text = ".reg .b32 a<4>, b<4>; "
     for word in range(4):
         for key, name in enumerate("ab"):
             pairs = [f"{name}{i}" for i in range(4)]
             text += fp4.widened(f"${2 + 4 * key + word}", pairs)
-            text += "".join(f"mul.rn.bf16x2 {x}, {x}, ${10 + key}; " for x in pairs)
+            text += "".join(mul_bf16x2(x, x, f"${10 + key}") for x in pairs)
         for i in 0, 2:
-            for tile in range(head_tiles):
-                sums = "{" + ", ".join(f"d{4 * tile + j}" for j in range(4)) + "}"
-                q = simt.registers(12 + 18 * tile + 4 * word + i, 2)
-                text += "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                text += f"{sums}, {{a{i}, b{i}, a{i + 1}, b{i + 1}}}, {q}, {sums}; "
-    text += ".reg .f32 total<2>; mov.b32 total0, 0; mov.b32 total1, 0; "
-    for i in range(4 * head_tiles):
-        total = f"total{i // 2 % 2}"
-        text += f"max.f32 d{i}, d{i}, 0f00000000; fma.rn.f32 {total}, d{i}, ${28 + 18 * (i // 4) + i % 2}, {total}; "
-    return text + "mov.b32 $0, total0; mov.b32 $1, total1;"
-
-
-def _halve(sums: Sequence[Sequence[Array]], lane: Array, bit: int) -> list[list[Array]]:
-    """Adds up over two lanes, each of which keeps one tile of every two."""
-    is_odd = lane & bit != 0
-    return [
-        [
-            jnp.where(is_odd, second, first) + simt.shuffle(jnp.where(is_odd, first, second), bit, "bfly")
-            for first, second in zip(*pair, strict=True)
-        ]
-        for pair in zip(sums[::2], sums[1::2], strict=True)
-    ]
+            queries = [mma.names("$", 2, 12 + 18 * tile + 4 * word + i) for tile in range(head_tiles)]
+            text += dots_text(
+                [f"a{i}", f"b{i}", f"a{i + 1}", f"b{i + 1}"], queries, jnp.bfloat16, is_first=word == i == 0
+            )
+    return text + fold_text([f"${28 + 18 * tile + i}" for tile in range(head_tiles) for i in (0, 1)])
 
 
 def scores(query: Query, counts: Array, width: int, beside: Array | None = None) -> Array:
@@ -107,7 +89,7 @@ def scores(query: Query, counts: Array, width: int, beside: Array | None = None)
                     simt.ptx(text, *words[r], *words[r + 1], *factors[r : r + 2], *heads_share, out=(jnp.float32,) * 2)
                     for r in range(0, 8, 2)
                 ]
-                (totals,) = _halve(_halve(sums, lane, 1), lane, 2)
+                totals = sum_over_heads(sums, lane)
                 target = out.at[token, pl.ds(first + 2 * RUN * quarter + key, 1)]
                 for run, total in enumerate(totals):
                     simt.store_global(target, total, offset=RUN * run)
