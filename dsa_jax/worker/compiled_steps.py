@@ -35,6 +35,8 @@ from pallas_kernels.host_rows import reads_in_place
 
 WITH_LOOPS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"  # In a CUDA graph.
 CONCURRENT_SHARE = 4  # Kernels side by side share less memory, so only steps this many times under the largest do.
+# The kernels leave XLA only plain matmuls, which cuBLAS does well untuned. Tuning is most of the time to compile.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 RUNS_LAYERS = Forward, Propose, ProposeBlock
 
 type Exports = dict[Step, tuple[Exported, list[Choice]]]
@@ -166,8 +168,11 @@ class CompiledSteps:
             options["xla_gpu_dot_merger_threshold_mb"] = 0  # Or every step copies matrices to join them.
             if self.model.parallel.ragged_ranks > 1:  # Or cards that cannot write to each other's memory fail the step.
                 options["xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"] = True
+            decodes = isinstance(step, ProposeBlock) or step.layout.decode
+            if not decodes and self.options.kernel_backend in ("auto", "gpu") and gpu_targets():
+                options |= UNTUNED
             small = self.limits.step_tokens // CONCURRENT_SHARE
-            if isinstance(step, ProposeBlock) or step.layout.decode or step.layout.tokens <= small:
+            if isinstance(step, ProposeBlock) or decodes or step.layout.tokens <= small:
                 options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # Small kernels run side by side.
         elif isinstance(step, SampleTokens):
             options["xla_gpu_enable_command_buffer"] = WITH_LOOPS  # Or the host waits for the step, to test a loop.
