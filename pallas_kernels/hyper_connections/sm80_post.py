@@ -2,7 +2,7 @@
 
 A warp has 32 channels of every stream, and keeps their weights in registers while it walks over tiles of tokens.
 Each float32 weight is two bfloat16 terms, the upper and lower halves of a tensor-core tile, which hold 17 of its bits.
-A block adds up its warps' sums, and `hc_pre` adds up the blocks'.
+A block adds up its warps' sums, and the next launches add up the blocks'.
 """
 
 from functools import reduce
@@ -28,7 +28,6 @@ WIDTH = 8  # Channels of a thread.
 TILE = 8  # Tokens, and also logits, in a tensor-core product.
 WARPS = 8
 CHANNELS = WARPS * WARP // TILE * WIDTH  # Of a block.
-AHEAD = 2  # Tiles that are on their way to the L2 cache.
 
 type Words = list[Array]
 
@@ -95,16 +94,8 @@ def post_and_project(residual: Residual, weight: Weight) -> tuple[Array, Array]:
             for logit in range(0, LOGITS, TILE)
         ]
 
-        def prefetch(token: Array) -> None:
-            wanted = (token < tokens) & (warp & 1 == 0)  # Two warps share a line.
-            token = jnp.minimum(token, tokens - 1)
-            simt.prefetch(residual.before.at[token], 2 * (quarter * hidden + first), wanted)
-            simt.prefetch(residual.result.at[token], 2 * first, wanted & (quarter == 0))
-
         def work(turn: Array | int, given: Any) -> Any:
             start = (turn * walkers + walker) * TILE
-            if AHEAD and tiles > walkers:
-                prefetch(start + AHEAD * walkers * TILE + row)
             following = read(turn + 1) if tiles > walkers else None  # In flight while this tile is worked on.
             token = jnp.minimum(start + row, tokens - 1)
             mixed = _mixed(*given)
