@@ -5,7 +5,7 @@ warps. Each scores a part of the channels, they add up their scores, and each mi
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -23,20 +23,27 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import Plain
+from pallas_kernels.gpus import KIB
 from pallas_kernels.rows import Merge
 from pallas_kernels.sparse_attention import sm80_gather as gather
 from pallas_kernels.sparse_attention import sm80_warp as warp
-from pallas_kernels.sparse_attention.sm80_warp import HEADS, ROWS, Softmax
+from pallas_kernels.sparse_attention.sm80_warp import HEADS, ROWS, Softmax, Strip
 from pallas_kernels.sparse_attention.source import Source
 
 SPAN = 32  # Steps whose rows are looked up at once. The table of row numbers holds two spans.
+MOST_SPLITS = 32
+FIRST_BARRIER = 8  # Each group has one. Mosaic's own have the lowest numbers.
 LOG2_E = math.log2(math.e)
 
 
 class Plan(NamedTuple):
     groups: int  # Of 16 heads, in a block.
-    parts: int  # Warps in a group.
     splits: int  # Blocks that share a token's rows.
+
+    @property
+    def parts(self) -> int:
+        """The warps of a group. A block has at least four."""
+        return 4 if self.groups == 1 else 2
 
     @property
     def heads(self) -> int:
@@ -46,21 +53,12 @@ class Plan(NamedTuple):
     def threads(self) -> int:
         return WARP * self.groups * self.parts
 
+    def blocks(self, tokens: int, heads: int) -> int:
+        return tokens * self.splits * pl.cdiv(heads, self.heads)
+
 
 def _most_steps(sources: Sequence[Source]) -> int:
     return sum(pl.cdiv(source.slots, ROWS) for source in sources)
-
-
-def _plan(tokens: int, heads: int, sources: Sequence[Source]) -> Plan:
-    groups = min(pl.next_power_of_2(pl.cdiv(heads, HEADS)), 4)
-    items = tokens * pl.cdiv(heads, HEADS * groups)
-    splits = max(1, min(dispatch.multiprocessors() // items, _most_steps(sources) // 2, 32))
-    return Plan(groups, 2 if groups == 4 else 4, splits)
-
-
-def _row_bytes(dim: int) -> int:
-    """In a tile. The padding makes rows begin in different banks."""
-    return 2 * dim + 16
 
 
 def _staged_bytes(sources: Sequence[Source]) -> int:
@@ -70,17 +68,36 @@ def _staged_bytes(sources: Sequence[Source]) -> int:
     return max(gather.staged_bytes(source.format) for source in sources)
 
 
-class _Shared(NamedTuple):
-    rows: Ref  # Two tiles, or a tile and the staged rows. The queries and the output pass through here too.
-    scores: Ref
-    table: Ref
+class _Shared[T](NamedTuple):
+    rows: T  # Two tiles, or a tile and the staged rows. The queries and the output pass through here too.
+    scores: T
+    table: T
 
 
-def _shared(plan: Plan, dim: int, sources: Sequence[Source]) -> _Shared:
-    row_bytes = _row_bytes(dim)
-    rows = max(ROWS * (row_bytes + (_staged_bytes(sources) or row_bytes)), plan.heads * row_bytes)
-    sizes = rows, plan.groups * plan.parts * warp.SCORES_BYTES, 4 * 2 * SPAN * ROWS
-    return _Shared(*(plgpu.SMEM((size // 4,), jnp.int32) for size in sizes))
+def _shared_bytes(plan: Plan, dim: int, sources: Sequence[Source]) -> _Shared[int]:
+    row_bytes = 2 * dim
+    gathered = ROWS * (row_bytes + (_staged_bytes(sources) or row_bytes))
+    scores = plan.groups * plan.parts * warp.SCORES_BYTES
+    return _Shared(max(gathered, plan.heads * row_bytes), scores, table=4 * 2 * SPAN * ROWS)
+
+
+def _resident_blocks(plan: Plan, dim: int, sources: Sequence[Source]) -> int:
+    """How many the GPU runs at once. A multiprocessor has registers for 256 of these threads."""
+    gpu = dispatch.gpu()
+    by_memory = (gpu.shared_bytes + KIB) // (sum(_shared_bytes(plan, dim, sources)) + KIB)
+    return gpu.multiprocessors * min(by_memory, 256 // plan.threads)
+
+
+def _plan(tokens: int, heads: int, dim: int, sources: Sequence[Source]) -> Plan:
+    """Tokens that are too few to fill the GPU are split by their rows, and then by their heads."""
+    plan = Plan(groups=min(pl.next_power_of_2(pl.cdiv(heads, HEADS)), 4), splits=1)
+    room = _resident_blocks(plan, dim, sources) // plan.blocks(tokens, heads)
+    steps = _most_steps(sources)
+    each = pl.cdiv(steps, max(min(room, MOST_SPLITS), 1))
+    plan = plan._replace(splits=pl.cdiv(steps, each))
+    while plan.groups > 1 and 2 * plan.blocks(tokens, heads) <= dispatch.multiprocessors():
+        plan = plan._replace(groups=plan.groups // 2)
+    return plan
 
 
 @dataclass
@@ -90,14 +107,14 @@ class _Block:
     sink: Ref | None
     out: Ref  # [splits, tokens, heads, value_dim]
     log_totals: Ref | None
-    smem: _Shared
+    smem: _Shared[Ref]
     scale: float
     plan: Plan
 
     def __post_init__(self) -> None:
         plan = self.plan
         _, self.heads, self.dim = self.q.shape
-        self.row_bytes = _row_bytes(self.dim)
+        self.row_bytes = 2 * self.dim
         self.staged_bytes = _staged_bytes(self.sources)
         self.tiles, self.scores, self.table = map(simt.shared_address, self.smem)
 
@@ -137,16 +154,16 @@ class _Block:
         """Fill the table for the span that begins at `step`."""
         threads = self.plan.threads
         steps = min(SPAN, pl.cdiv(_most_steps(self.sources), self.plan.splits))
-        count = pl.cdiv(steps * ROWS, threads)
+        slots = [step * ROWS + first + self.thread for first in range(0, steps * ROWS, threads)]
         found = [
-            gather.find_rows(source, self.token, length, (step - bound) * ROWS + self.thread, threads, count)
+            gather.find_rows(source, self.token, length, [slot - bound * ROWS for slot in slots])
             for source, length, bound in zip(self.sources, self.lengths, self.bounds, strict=False)
         ]
         first = self.numbers(step) + 4 * self.thread
         for i, rows in enumerate(zip(*found, strict=True)):
             simt.store_shared(first + 4 * i * threads, reduce(lax.max, rows))
 
-    def each_row(self, step: Array | int, move: Any) -> None:
+    def each_row(self, step: Array | int, move: Callable[[Source, Array, Array], None]) -> None:
         """Call `move(source, row, place)` for this thread's rows of a step, if there is such a step."""
 
         def from_source(source: Source) -> None:
@@ -160,12 +177,18 @@ class _Block:
     def tile(self, step: Array | int) -> Array:
         return self.tiles if self.staged_bytes else self.tiles + (step & 1) * (ROWS * self.row_bytes)
 
+    def in_tile(self, place: Array) -> Array:
+        """The offset of the first chunk that this thread moves of a row."""
+        return place * self.row_bytes + 16 * (self.chunk ^ (place & 7))
+
     def staged(self, place: Array) -> Array:
         return self.tiles + ROWS * self.row_bytes + place * self.staged_bytes
 
     def start_gather(self, step: Array | int) -> None:
         def copy(source: Source, row: Array, place: Array) -> None:
-            target = self.staged(place) if self.staged_bytes else self.tile(step) + place * self.row_bytes
+            target = (
+                self.staged(place) + 16 * self.chunk if self.staged_bytes else self.tile(step) + self.in_tile(place)
+            )
             gather.start_copy(source.rows, row, target, self.chunk)
 
         self.each_row(step, copy)
@@ -174,7 +197,7 @@ class _Block:
         """Complete this step's tile, and start to gather the next."""
 
         def widen(source: Source, row: Array, place: Array) -> None:
-            gather.widen(source.format, row, self.staged(place), self.tiles + place * self.row_bytes, self.chunk)
+            gather.widen(source.format, row, self.staged(place), self.tiles + self.in_tile(place), self.chunk)
 
         _finish_copies()
         if self.staged_bytes:
@@ -185,16 +208,17 @@ class _Block:
             is_due = (step & (SPAN - 1) == 0) & (step + SPAN < self.steps)
             pl.when(is_due)(lambda: self.look_up(step + SPAN))
 
-    def address(self, place: tuple[Array, Array], channels: int) -> Array:
-        """In a tile, of a lane's row and chunk within this warp's part of `channels`."""
-        row, chunk = place
-        return row * self.row_bytes + 16 * chunk + self.part * (2 * channels // self.plan.parts)
+    def strip(self, tile: Array, row: Array, chunk: Array | int, byte: Array | int = 0) -> Strip:
+        """This warp's part of a tile, in which this lane points at a byte of a row's chunk."""
+        width = 128 // self.plan.parts
+        swizzled = (self.part * (width // 16) + chunk) ^ (row & 7)
+        return Strip(tile + row * self.row_bytes + 16 * swizzled + byte, self.row_bytes, width)
 
     def start_queries(self) -> None:
         for place in self.places(self.plan.heads):
             head = self.first_head + place
             row = jnp.where(head < self.heads, head, -1)
-            gather.start_copy(self.q.at[self.token], row, self.tiles + place * self.row_bytes, self.chunk)
+            gather.start_copy(self.q.at[self.token], row, self.tiles + self.in_tile(place), self.chunk)
 
     def my_heads(self) -> list[Array]:
         upper = self.first_head + HEADS * self.group + (self.lane >> 2)
@@ -217,22 +241,21 @@ class _Block:
         self.look_up(0)
         _finish_copies()
         group_rows = self.tiles + self.group * (HEADS * self.row_bytes)
-        queries = warp.load_queries(group_rows + self.address(mma.a_place(self.lane), self.dim), self.dim // parts)
+        queries = warp.load_queries(self.strip(group_rows, *mma.a_place(self.lane)))
         simt.sync_block()
         self.start_gather(0)
 
-        keys = self.address(mma.b_place(self.lane), self.dim)
-        values = self.address(mma.a_place(self.lane), value_dim)
         mine, *others = (self.scores + (self.warp ^ i) * warp.SCORES_BYTES + 16 * self.lane for i in range(parts))
 
         def attend_to_tile(step: Array, carry: tuple[Values, Softmax]) -> tuple[Values, Softmax]:
             sums, softmax = carry
             self.advance(step)
-            scores = warp.score(queries, self.tile(step) + keys, self.row_bytes)
-            scores = warp.add_across_warps(scores, mine, others, barrier=8 + self.group)
+            scores = warp.score(queries, self.strip(self.tile(step), *mma.b_place(self.lane)))
+            scores = warp.add_across_warps(scores, mine, others, barrier=FIRST_BARRIER + self.group)
             scores = warp.scale_and_mask(scores, self.scale * LOG2_E, self.numbers(step) + 8 * (self.lane & 3))
             weights, decays, softmax = warp.weigh(scores, softmax)
-            return warp.mix(sums, decays, weights, self.tile(step) + values, self.row_bytes), softmax
+            values = self.strip(self.tile(step), *mma.a_place(self.lane))
+            return warp.mix(sums, decays, weights, values), softmax
 
         zeros = [jnp.float32(0)] * (HEADS * value_dim // (WARP * parts))
         sums, softmax = lax.fori_loop(0, self.steps, attend_to_tile, (zeros, softmax))
@@ -247,13 +270,13 @@ class _Block:
                 simt.write(self.log_totals.at[self.split, self.token], 4 * head, [log_total], is_writer)
 
         simt.sync_block()
-        target = group_rows + self.address((self.lane >> 2, 0), self.out.shape[3]) + 4 * (self.lane & 3)
-        warp.store_output(sums, [lanes.reciprocal(total) for total in totals], target, self.row_bytes)
+        staged = self.strip(group_rows, self.lane >> 2, 0, 4 * (self.lane & 3))
+        warp.store_output(sums, [lanes.reciprocal(total) for total in totals], staged)
         simt.sync_block()
         out = self.out.at[self.split, self.token]
         for place in self.places(self.plan.heads):
             head = self.first_head + place
-            gather.write_row(out, head, self.tiles + place * self.row_bytes, self.chunk, head < self.heads)
+            gather.write_row(out, head, self.tiles + self.in_tile(place), self.chunk, head < self.heads)
 
 
 def _finish_copies() -> None:
@@ -263,13 +286,13 @@ def _finish_copies() -> None:
 
 
 def attend(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Array | Merge:
-    plan = _plan(*q.shape[:2], sources)
+    plan = _plan(*q.shape, sources)
     return launch_kernel(q, list(sources), sink, scale, value_dim, plan, plan.splits > 1)
 
 
 def launch_unmerged(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Merge:
     """Even one block's result comes with the logarithms of its softmax's totals."""
-    return launch_kernel(q, list(sources), sink, scale, value_dim, _plan(*q.shape[:2], sources), True)
+    return launch_kernel(q, list(sources), sink, scale, value_dim, _plan(*q.shape, sources), True)
 
 
 @partial(jax.jit, static_argnames=("scale", "value_dim", "plan", "unmerged"))
@@ -289,9 +312,9 @@ def launch_kernel(
         sources,
         sink,
         out_type=out_types,
-        blocks=tokens * plan.splits * pl.cdiv(heads, plan.heads),
+        blocks=plan.blocks(tokens, heads),
         warpgroups=plan.threads // simt.WARPGROUP,
-        scratch_types=[_shared(plan, dim, sources)],
+        scratch_types=[_Shared(*(plgpu.SMEM((size // 4,), jnp.int32) for size in _shared_bytes(plan, dim, sources)))],
         approx_math=True,
     )
     return Merge(out, log_totals[0]) if unmerged else out[0]

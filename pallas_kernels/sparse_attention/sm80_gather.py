@@ -3,8 +3,10 @@
 Eight neighbouring threads move a row, each a chunk of every 128 bytes. A quantised row is first staged as it is stored.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.common import fp4, mma, simt
 from pallas_kernels.common.arrays import round_up
@@ -20,28 +22,27 @@ PAIRS = mma.names("x", 4)
 E4M3_TO_VALUES = 0x7B807B80
 
 
-def find_rows(source: Source, token: Array, length: Array, first: Array, stride: int, count: int) -> tuple[Array, ...]:
-    """The rows in `count` of a token's slots, `stride` apart. Padding, or a slot outside `length`, gives -1."""
-    operands = [first, length]
-    slot, limit, indices, table = mma.names("$", 4, count)
-    pages = source.pages
-    operands.append(0 if source.indices is None else source.indices.at[token])
-    operands.append(0 if pages is None else pages.table.at[pages.requests[token]])
+def _read_or_pad(ref: Ref, index: Array, where: Array) -> Array:
+    text = simt.address(1) + "mov.b32 $0, -1; @$3 ld.global.nc.b32 $0, [at];"
+    return simt.ptx(text, ref, 4 * index, where, out=(jnp.int32,))[0]
 
-    text = f".reg .pred real<{count}>; .reg .b32 page; .reg .b64 at; "
-    rows = mma.names("$", count)
-    for i, row in enumerate(rows):
-        text += f"add.s32 {row}, {slot}, {i * stride}; setp.lt.u32 real{i}, {row}, {limit}; "
-        if source.indices is not None:
-            text += f"mad.wide.s32 at, {row}, 4, {indices}; @real{i} ld.global.nc.b32 {row}, [at]; "
-    for i, row in enumerate(rows):
-        text += f"setp.lt.and.u32 real{i}, {row}, {source.entries}, real{i}; "
-        if pages is not None:
-            text += f"div.u32 page, {row}, {pages.size}; rem.u32 {row}, {row}, {pages.size}; "
-            text += f"mad.wide.u32 at, page, 4, {table}; @real{i} ld.global.nc.b32 page, [at]; "
-            text += f"mad.lo.s32 {row}, page, {pages.size}, {row}; "
-        text += f"selp.b32 {row}, {row}, -1, real{i}; "
-    return simt.ptx(text, *operands, out=(jnp.int32,) * count)
+
+def find_rows(source: Source, token: Array, length: Array, slots: Sequence[Array]) -> list[Array]:
+    """The rows in a token's slots. Padding, or a slot outside `length`, gives -1. The source's arrays are refs."""
+    entries = []
+    for slot in slots:
+        is_used = (slot >= 0) & (slot < length)
+        if source.indices is None:
+            entries.append(jnp.where(is_used, slot, -1))
+        else:
+            entries.append(_read_or_pad(source.indices.at[token], slot, is_used))
+    real = [(entry >= 0) & (entry < source.entries) for entry in entries]
+    rows = entries
+    if pages := source.pages:
+        table = pages.table.at[pages.requests[token]]
+        found = [_read_or_pad(table, lax.div(x, pages.size), where) for x, where in zip(entries, real, strict=True)]
+        rows = [page * pages.size + lax.rem(x, pages.size) for page, x in zip(found, entries, strict=True)]
+    return [jnp.where(where, row, -1) for row, where in zip(rows, real, strict=True)]
 
 
 def staged_bytes(layout: Format) -> int:
@@ -55,7 +56,7 @@ def _lead(row: Array, row_bytes: int) -> Array | int:
 
 
 def start_copy(rows: Ref, row: Array, target: Array, chunk: Array) -> None:
-    """Of a row's bytes, to the address `target`. Padding reads nothing, and gives zeros."""
+    """Of a row's bytes, whose first chunk for this thread goes to `target`. Padding reads nothing, and gives zeros."""
     row_bytes = rows.shape[1] * rows.dtype.itemsize
     safe = jnp.maximum(row, 0)
     start = 16 * chunk - _lead(safe, row_bytes)
@@ -66,11 +67,11 @@ def start_copy(rows: Ref, row: Array, target: Array, chunk: Array) -> None:
     if whole < row_bytes:
         text += f".reg .b32 left; .reg .pred p; sub.s32 left, {row_bytes - whole}, $2; setp.gt.s32 p, left, 0; "
         text += "min.s32 left, left, $4; @p " + mma.copy(f"$3+{whole}", f"at+{whole}", present="left")
-    simt.ptx(text, rows, safe, start, target + 16 * chunk, jnp.where(row >= 0, 16, 0))
+    simt.ptx(text, rows, safe, start, target, jnp.where(row >= 0, 16, 0))
 
 
 def widen(layout: Format, row: Array, staged: Array, target: Array, chunk: Array) -> None:
-    """From where `start_copy` put a row to the address `target`. Each thread takes 8 of every 64 channels."""
+    """From where `start_copy` put a row to its chunks from `target` on. Each thread takes 8 of every 64 channels."""
     staged += _lead(jnp.maximum(row, 0), layout.row_bytes)
     match layout:
         case Fp8Rows():
@@ -82,38 +83,48 @@ def widen(layout: Format, row: Array, staged: Array, target: Array, chunk: Array
         case _:
             narrow, bits, block, scales = 0, 8, 64, 0
 
-    text = ".reg .b32 x<4>, codes<2>, scale, e4m3, e2m1; "
-    text += f"mov.b32 e4m3, {E4M3_TO_VALUES}; mov.b32 e2m1, {fp4.TO_VALUES}; "
-    for channel in range(0, layout.dim, 64):
-        if channel < narrow:
-            if channel % block == 0:
-                text += f"ld.shared.u8 scale, [$2+{scales + channel // block}]; " + _widen_scale(bits)
-            text += _widen_values(f"$1+{channel * bits // 8}", bits)
-        else:
-            at = 2 * channel - narrow
-            text += f"ld.shared.v2.b32 {{x0, x1}}, [$3+{at}]; ld.shared.v2.b32 {{x2, x3}}, [$3+{at + 8}]; "
-        text += f"st.shared.v4.b32 [$0+{2 * channel}], {mma.vector(PAIRS)}; "
+    # All loads come first, since the compiler will not move one above a store.
+    groups = layout.dim // 64
+    loads = f".reg .b32 x<4>, stored<{4 * groups}>, scale<{groups}>, e4m3, e2m1; "
+    text = f"mov.b32 e4m3, {E4M3_TO_VALUES}; mov.b32 e2m1, {fp4.TO_VALUES}; "
+    for group, channel in enumerate(range(0, layout.dim, 64)):
+        words = mma.names("stored", 4, 4 * group)
+        if channel >= narrow:
+            for half in range(2):
+                pair = mma.vector(words[2 * half : 2 * half + 2])
+                loads += f"ld.shared.v2.b32 {pair}, [$3+{2 * channel - narrow + 8 * half}]; "
+            text += f"st.shared.v4.b32 [$0+{2 * channel}], {mma.vector(words)}; "
+            continue
+        if channel % block == 0:
+            scale = f"scale{group}"
+            loads += f"ld.shared.u8 {scale}, [$2+{scales + channel // block}]; "
+            text += _widen_scale(scale, bits)
+        codes = words[: bits // 4]
+        loads += f"ld.shared{'.v2' * (bits == 8)}.b32 {mma.vector(codes)}, [$1+{channel * bits // 8}]; "
+        text += _widen_values(codes, scale) + f"st.shared.v4.b32 [$0+{2 * channel}], {mma.vector(PAIRS)}; "
     scale_of_chunk = chunk >> (block // 8).bit_length() - 1
-    simt.ptx(text, target + 16 * chunk, staged + bits * chunk, staged + scale_of_chunk, staged + 16 * chunk)
+    simt.ptx(loads + text, target, staged + bits * chunk, staged + scale_of_chunk, staged + 16 * chunk)
 
 
-def _widen_scale(bits: int) -> str:
-    """FP8 values have an E8M0 scale, and FP4 values an E4M3 one."""
+def _widen_scale(scale: str, bits: int) -> str:
+    """Into both halves of its register. FP8 values have an E8M0 scale, and FP4 values an E4M3 one."""
     if bits == 8:
-        return "mul.lo.u32 scale, scale, 0x00800080; "
-    return "mul.lo.u32 scale, scale, 0x00100010; " + mul_bf16x2("scale", "scale", "e4m3")
+        return f"mul.lo.u32 {scale}, {scale}, 0x00800080; "
+    return f"mul.lo.u32 {scale}, {scale}, 0x00100010; " + mul_bf16x2(scale, scale, "e4m3")
 
 
-def _widen_values(address: str, bits: int) -> str:
-    if bits == 4:
-        text = f"ld.shared.b32 codes0, [{address}]; " + fp4.widened("codes0", PAIRS)
+def _widen_values(codes: mma.Names, scale: str) -> str:
+    """One word of FP4 or two of FP8, into `PAIRS`."""
+    if len(codes) == 1:
+        unit = "e2m1"
+        text = fp4.widened(codes[0], PAIRS)
     else:
-        text = f"ld.shared.v2.b32 {{codes0, codes1}}, [{address}]; "
+        unit = "e4m3"
+        text = ""
         for i, x in enumerate(PAIRS):
-            text += f"prmt.b32 {x}, codes{i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
+            text += f"prmt.b32 {x}, {codes[i // 2]}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
             text += f"shl.b32 {x}, {x}, 4; and.b32 {x}, {x}, 0x87F087F0; "
-    unit = "e2m1" if bits == 4 else "e4m3"
-    return text + "".join(mul_bf16x2(x, x, unit) + mul_bf16x2(x, x, "scale") for x in PAIRS)
+    return text + "".join(mul_bf16x2(x, x, unit) + mul_bf16x2(x, x, scale) for x in PAIRS)
 
 
 def write_row(out: Ref, row: Array, source: Array, chunk: Array, where: Array) -> None:
@@ -123,4 +134,4 @@ def write_row(out: Ref, row: Array, source: Array, chunk: Array, where: Array) -
     for byte in range(0, row_bytes, 128):
         text += f"ld.shared.v4.b32 {mma.vector(PAIRS)}, [$3+{byte}]; "
         text += f"@$4 st.global.v4.b32 [at+{byte}], {mma.vector(PAIRS)}; "
-    simt.ptx(text, out, row, 16 * chunk, source + 16 * chunk, where)
+    simt.ptx(text, out, row, 16 * chunk, source, where)

@@ -1,4 +1,7 @@
-"""What a warp does with 16 heads and a tile of 32 rows. Lane l has heads `l // 4` and 8 on: its upper and its lower."""
+"""What a warp does with 16 heads and a tile of 32 rows. Lane l has heads `l // 4` and 8 on: its upper and its lower.
+
+A tile's rows are lines of 128 bytes, whose 16-byte chunks are XORed by row. A warp has a part of each line.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -30,24 +33,45 @@ def _is_lower(index: int) -> int:
     return index >> 1 & 1
 
 
-def load_queries(address: Array, channels: int) -> tuple[Array, ...]:
-    count = channels // 4
-    text = "".join(mma.load_matrices(mma.names("$", 4, i), f"${count}", 8 * i) for i in range(0, count, 4))
-    return simt.ptx(text, address, out=(jnp.int32,) * count)
+class Strip(NamedTuple):
+    """A warp's part of a tile."""
+
+    address: Array  # This lane's, in the warp's first chunk.
+    row_bytes: int
+    width: int  # The bytes of each line.
+
+    def chunks(self, step: int) -> list[Array]:
+        """This lane's addresses in the first line, `step` bytes apart."""
+        return [self.address ^ byte for byte in range(0, self.width, step)]
+
+    def locate(self, chunks: mma.Names, index: int, row: int = 0) -> tuple[str, int]:
+        """Of the warp's `index`th step along a row: the operand that holds one of `chunks`, and an offset."""
+        line, chunk = divmod(index, len(chunks))
+        return chunks[chunk], row * self.row_bytes + 128 * line
 
 
-def score(queries: Sequence[Array], keys: Array, row_bytes: int) -> Values:
-    """Over the channels that `queries` hold. `keys` is this lane's address for `ldmatrix`."""
+def load_queries(queries: Strip) -> tuple[Array, ...]:
+    count = queries.row_bytes // 128 * queries.width // 8
+    addresses = queries.chunks(32)
+    chunks = mma.names("$", len(addresses), count)
+    text = "".join(mma.load_matrices(mma.names("$", 4, i), *queries.locate(chunks, i // 4)) for i in range(0, count, 4))
+    return simt.ptx(text, *addresses, out=(jnp.int32,) * count)
+
+
+def score(queries: Sequence[Array], keys: Strip) -> Values:
+    """Over the warp's channels."""
+    addresses = keys.chunks(32)
+    chunks = mma.names("$", len(addresses), SCORES + len(queries))
     b = mma.names("b", 4)
     text = ".reg .b32 b<4>; "
     for word in range(0, len(queries), 4):
-        a = mma.names("$", 4, SCORES + 1 + word)
+        a = mma.names("$", 4, SCORES + word)
         for row in range(0, ROWS, 16):
-            text += mma.load_matrices(b, f"${SCORES}", row * row_bytes + 8 * word)
+            text += mma.load_matrices(b, *keys.locate(chunks, word // 4, row))
             for half in range(2):
                 sums = mma.names("$", 4, row // 2 + 4 * half)
                 text += mma.multiply(sums, a, b[2 * half : 2 * half + 2], start=None if word else ())
-    return list(simt.ptx(text, keys, *queries, out=(jnp.float32,) * SCORES))
+    return list(simt.ptx(text, *queries, *addresses, out=(jnp.float32,) * SCORES))
 
 
 def add_across_warps(scores: Values, mine: Array, others: Sequence[Array], barrier: Array) -> Values:
@@ -104,10 +128,12 @@ def weigh(scores: Values, before: Softmax) -> tuple[list[Array], Values, Softmax
     return lanes.pack(weights), decays, after
 
 
-def mix(sums: Values, decays: Values, weights: Sequence[Array], values: Array, row_bytes: int) -> Values:
-    """`sums * decays + weights @ rows`. `values` is this lane's address for `ldmatrix`."""
+def mix(sums: Values, decays: Values, weights: Sequence[Array], values: Strip) -> Values:
+    """`sums * decays + weights @ values`."""
     n = len(sums)
-    upper, lower, address, *a = mma.names("$", 3 + len(weights), 2 * n)
+    upper, lower, *a = mma.names("$", 2 + len(weights), 2 * n)
+    addresses = values.chunks(32)
+    chunks = mma.names("$", len(addresses), 2 * n + 2 + len(weights))
     b = mma.names("b", 4)
     text = ".reg .b32 b<4>; .reg .pred same; " + "".join(f"mov.b32 ${i}, ${n + i}; " for i in range(n))
     text += f"setp.eq.f32 same, {upper}, 1.0; setp.eq.and.f32 same, {lower}, 1.0, same; "
@@ -116,18 +142,21 @@ def mix(sums: Values, decays: Values, weights: Sequence[Array], values: Array, r
     text += "scaled: "
     for row in range(0, ROWS, 16):
         for first in range(0, n, 8):
-            text += mma.load_matrices(b, address, row * row_bytes + 4 * first, transpose=True)
+            text += mma.load_matrices(b, *values.locate(chunks, first // 8, row), transpose=True)
             for half in range(2):
                 ours = mma.names("$", 4, first + 4 * half)
                 text += mma.multiply(ours, a[row // 4 : row // 4 + 4], b[2 * half : 2 * half + 2])
-    return list(simt.ptx(text, *sums, *decays, values, *weights, out=(jnp.float32,) * n))
+    return list(simt.ptx(text, *sums, *decays, *weights, *addresses, out=(jnp.float32,) * n))
 
 
-def store_output(sums: Values, factors: Values, target: Array, row_bytes: int) -> None:
-    """As bfloat16, to shared memory. `target` is the address of this lane's first value."""
+def store_output(sums: Values, factors: Values, out: Strip) -> None:
+    """As bfloat16, to shared memory."""
+    addresses = out.chunks(16)
+    chunks = mma.names("$", len(addresses), 2 + len(sums))
     text = ".reg .f32 x<2>; .reg .b32 pair; "
     for i in range(0, len(sums), 2):
         lower = _is_lower(i)
-        text += "".join(f"mul.f32 x{j}, ${3 + i + j}, ${1 + lower}; " for j in range(2))
-        text += f"cvt.rn.bf16x2.f32 pair, x1, x0; st.shared.b32 [$0+{8 * lower * row_bytes + i // 4 * 16}], pair; "
-    simt.ptx(text, target, *factors, *sums)
+        text += "".join(f"mul.f32 x{j}, ${2 + i + j}, ${lower}; " for j in range(2))
+        address, offset = out.locate(chunks, i // 4, 8 * lower)
+        text += f"cvt.rn.bf16x2.f32 pair, x1, x0; st.shared.b32 [{address}+{offset}], pair; "
+    simt.ptx(text, *factors, *sums, *addresses)

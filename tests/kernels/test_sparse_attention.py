@@ -8,6 +8,7 @@ from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import Fp8Rows, Plain
 from pallas_kernels.sparse_attention import Source, attend
 from tests.kernels.backends import (
+    GPU,
     PLAIN,
     TPU,
     at_most,
@@ -16,7 +17,7 @@ from tests.kernels.backends import (
     f64,
     layout_for,
     lower_for_cuda,
-    needs_hopper,
+    needs_gpu,
     relative_error,
 )
 from tests.support.marks import slow
@@ -82,6 +83,25 @@ def test_many_tokens_and_long_lists(how, tokens, heads, dim, k, with_sink):
     check_indexed(how, at_most(how, tokens, 3), heads, dim, at_most(how, k, 520), with_sink)
 
 
+@needs_gpu
+@pytest.mark.parametrize(("tokens", "heads", "k"), [(134, 8, 7000), (134, 24, 2500), (3, 40, 1)])
+def test_a_gpus_block_reads_any_number_of_rows(tokens, heads, k):
+    check_indexed(GPU, tokens, heads, 576, k, with_sink=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("tokens", "heads"), [(2, 16), (300, 64)])
+def test_scores_that_keep_rising_or_falling(tokens, heads):
+    """Over far more than float32's exponents span, and at another rate for each head."""
+    rng = np.random.default_rng(0)
+    q, kv = np.zeros((heads, 512), BF16), rng.normal(size=(256, 512)).astype(BF16)
+    q[:, 0] = np.linspace(-1, 1, heads)
+    kv[:, 0] = np.arange(256)
+    indices = np.tile(np.arange(256), (tokens, 1))
+    found = pk.sparse_attention(np.tile(q, (tokens, 1, 1)), kv, indices, scale=1.0, value_dim=512, **GPU)
+    assert_close(found, [attention_of(q, kv, 1.0, 512, None)] * tokens)
+
+
 @pytest.mark.parametrize("how", [*PLAIN, pytest.param(TPU, id="tpu", marks=pytest.mark.slow)])
 def test_float32_rounds_nothing(how):
     check_indexed(how, at_most(how, 5, 3), 4, 520, at_most(how, 600, 270), True, np.float32, 1e-5)
@@ -127,7 +147,7 @@ def test_every_row_format(how, layout):
     check_two_sources(how, FORMATS[layout], at_most(how, 280, 9), selected=layout.startswith("v32"))
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("backend", ["xla", "gpu"])
 def test_last_rows_of_a_pool_of_over_2_to_the_31_values(backend):
     rng = np.random.default_rng(0)
