@@ -10,9 +10,9 @@ from dsa_jax.distributed.collectives import all_reduce
 from dsa_jax.distributed.mesh import Axes
 from dsa_jax.layers.matrix import Matrix
 from pallas_kernels.formats import BLOCK, QuantisedActivations
-from pallas_kernels.matmul.product import Product
-from pallas_kernels.matmul.projections import project
-from pallas_kernels.rows import Rows
+from pallas_kernels.matmul.product import Normed, Product
+from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
+from pallas_kernels.rows import Norm, Rows
 
 
 class Input:
@@ -45,6 +45,16 @@ class Input:
             self.quantised[ue8m0] = QuantisedActivations.of(self.plain, ue8m0, block)
         return self.quantised[ue8m0]
 
+    def origin(self, matrix: Matrix) -> Normed | None:
+        """What `operand` is made from, if a norm and rounding are all it takes."""
+        ue8m0 = matrix.method.ue8m0 if matrix.method else None
+        if ue8m0 is None or matrix.straddle or callable(self.rows.start) or self.dtype != jnp.bfloat16:
+            return None
+        match self.rows.steps:
+            case (Norm() as norm,) if norm.weight is not None:
+                return Normed(self.rows.start, norm.weight, norm.eps, ue8m0)
+        return None
+
     def feed(self, *linears: "Linear") -> "Input":
         """Make their products now, so that they can share a launch. Calling one then returns its own."""
         new = [linear for linear in linears if linear not in self.products]
@@ -58,7 +68,7 @@ class Linear(Matrix):
         super().__init__((outputs, inputs), dtype, axes)
 
     def product(self, x: Input) -> Product:
-        return Product(x.operand(self), self.stored(), x.dtype)
+        return Product(x.operand(self), self.stored(), x.dtype, origin=x.origin(self))
 
     def __call__(self, x: Input, *, summed: bool = True) -> Float[Array, "tokens outputs"]:
         """Where the inputs are cut over devices, their products are added up, unless the caller will do it."""
@@ -71,6 +81,10 @@ class Float32Linear(Linear):
 
     def product(self, x: Input) -> Product:
         return Product(x.plain, self.stored(), jnp.float32)
+
+    def in_parts(self, x: Input) -> Float[Array, "parts tokens outputs"]:
+        """They add up to the product. For a matrix that every device has whole."""
+        return project_in_parts(self.product(x), x.backend)
 
 
 class AbsorbedLinear(Linear):
@@ -88,3 +102,12 @@ class GroupedLinear(Linear):
 
     def result(self, product: Array) -> Array:
         return product
+
+    def feeding(self, reader: Matrix, x: Input) -> Input:
+        """The product, as the input of `reader`."""
+        ue8m0 = reader.method.ue8m0 if reader.method else None
+        out, rounded = project_and_round(self.product(x), ue8m0, x.backend)
+        result = Input(Rows(out, x.backend))
+        if rounded and ue8m0 is not None:
+            result.quantised[ue8m0] = rounded
+        return result

@@ -16,6 +16,7 @@ from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision, param
 from dsa_jax.layers.stack import Layers, declared_caches
 from dsa_jax.models.sizes import Sizes
+from pallas_kernels.dispatch import Backend
 from pallas_kernels.rows import Rows
 
 
@@ -28,6 +29,7 @@ class TiedHead(Float32Linear):
 class Model(nnx.Module):
     layers: Layers
     head: Float32Linear
+    head_backend: Backend = "xla"  # The engine's programs use their own, which need no gradients.
 
     def __init__(self, config: Config, precision: Precision, parallel: Parallel) -> None:
         self.config = config
@@ -69,8 +71,8 @@ class Model(nnx.Module):
     ) -> Float[Array, "tokens vocab"]:
         head = head or self.head
         if head.axes[0] == "vocab":  # Each DP rank has a whole head.
-            return collectives.all_gather(head(Input(Rows(x, "xla"))), "vocab", 1)
-        everyones = head(Input(Rows(collectives.all_gather(x, "peers"), "xla")))
+            return collectives.all_gather(head(Input(Rows(x, self.head_backend))), "vocab", 1)
+        everyones = head(Input(Rows(collectives.all_gather(x, "peers"), self.head_backend)))
         return collectives.all_gather(collectives.all_to_all(everyones, "peers", split=0, join=1), "vocab", 1)
 
     def speculate(

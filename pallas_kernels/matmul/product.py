@@ -18,6 +18,21 @@ LARGE_MATRIX = 2**16
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Normed:
+    """Rows before an RMS norm and their rounding to FP8."""
+
+    x: Float[Array, "rows inputs"]
+    weight: Float[Array, " inputs"] | StackSlice
+    eps: float = field(metadata={"static": True})
+    ue8m0: bool = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Product:
     """`x @ weight.T` in `dtype`. With groups, each share of the outputs reads its own share of the columns of `x`."""
 
@@ -25,6 +40,7 @@ class Product:
     weight: Float[Array, "outputs inputs"] | StackSlice | Quantised
     dtype: DTypeLike = field(metadata={"static": True})
     groups: int = field(default=1, metadata={"static": True})
+    origin: Normed | None = None  # Of `x`. If every kernel starts from there, `x` is never computed.
 
 
 def unrounded_product(x: Array, weight: Weight, dtype: DTypeLike = jnp.float32) -> Array:

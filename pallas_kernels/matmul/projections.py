@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from jax import Array
 
 from pallas_kernels.common.arrays import contract
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import Quantised, QuantisedActivations, expand
-from pallas_kernels.matmul import matmul, sm80, sm80_project, sm90_unrounded, xla
+from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, expand
+from pallas_kernels.matmul import matmul, sm80, sm80_project, sm90_streamed, sm90_unrounded, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
 
 UNROUNDED = FusedOp(
@@ -17,18 +18,29 @@ UNROUNDED = FusedOp(
     Implementation("sm90", sm90_unrounded.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
     Implementation("sm80", sm80.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
 )
-# Its kernels are chosen for each product, and then take all of theirs at once.
+# The kernels of these two are chosen for each product, and then take all of theirs at once.
+STREAMED = FusedOp(
+    "few_rows_matmul",
+    Implementation("sm90", sm90_streamed.project, when=sm90_streamed.takes),
+)
 FEW_ROWS = FusedOp(
     "few_rows_matmul",
     Implementation("sm80", sm80_project.project_all, sm80_project.unsupported_reason, when=sm80_project.is_faster),
 )
+IN_PARTS = FusedOp(
+    "few_rows_matmul",
+    Implementation("sm80", sm80_project.in_parts, sm80_project.unsupported_reason, when=sm80_project.parts_are_faster),
+)
 
 
 def project(products: Sequence[Product], backend: Backend = "auto") -> list[Array]:
+    products = [p if STREAMED.kernel(p, backend=backend) else replace(p, origin=None) for p in products]
     results: dict[int, Array] = {}
     together: dict[Callable, list[int]] = defaultdict(list)
     for i, product in enumerate(products):
-        if kernel := UNROUNDED.kernel(product, backend=backend):
+        if kernel := STREAMED.kernel(product, backend=backend):
+            together[kernel].append(i)
+        elif kernel := UNROUNDED.kernel(product, backend=backend):
             results[i] = kernel(product)
         elif kernel := FEW_ROWS.kernel(product, backend=backend):
             together[kernel].append(i)
@@ -40,6 +52,22 @@ def project(products: Sequence[Product], backend: Backend = "auto") -> list[Arra
     for i, product in rest.items():
         results[i] = _unfused(product, backend, all_outputs)
     return [results[i] for i in range(len(products))]
+
+
+def project_and_round(
+    product: Product, ue8m0: bool | None, backend: Backend = "auto"
+) -> tuple[Array, QuantisedActivations | None]:
+    """The result, which comes rounded as well if `ue8m0` says how and a kernel can do it on the way."""
+    if ue8m0 is not None and product.weight.shape[0] % BLOCK == 0 and STREAMED.kernel(product, backend=backend):
+        return sm90_streamed.project_and_round(product, ue8m0)
+    return project([product], backend)[0], None
+
+
+def project_in_parts(product: Product, backend: Backend = "auto") -> Array:
+    """[parts, rows, outputs], which add up to the result. A matrix with few outputs fills a GPU only in parts."""
+    if kernel := IN_PARTS.kernel(product, backend=backend):
+        return kernel(product)
+    return project([product], backend)[0][None]
 
 
 def _unfused(product: Product, backend: Backend, all_outputs: int) -> Array:

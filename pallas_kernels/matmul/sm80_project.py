@@ -18,6 +18,7 @@ from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
 MOST_ROWS = 64
+MOST_ROWS_IN_PARTS = 512
 WARPS = 8
 # Tiles of outputs and of rows in a warp, and teams of warps.
 _TILINGS = [(2, 8, 2), (2, 8, 1), (2, 4, 1), (2, 2, 4), (2, 2, 1), (1, 4, 1), (1, 2, 1)]
@@ -36,6 +37,10 @@ def is_faster(product: Product) -> bool:
     unrounded = product.groups > 1 or product.dtype == jnp.float32
     most_rows = 2 * ROWS if large and not unrounded else MOST_ROWS
     return product.x.shape[0] <= most_rows
+
+
+def parts_are_faster(product: Product) -> bool:
+    return sm80_few.bits(product.weight) == 32 and product.x.shape[0] <= MOST_ROWS_IN_PARTS
 
 
 def unsupported_reason(product: Product) -> str | None:
@@ -100,6 +105,11 @@ def project_all(products: Sequence[Product]) -> list[Array]:
         for i, splits in zip(members, project([products[i] for i in members]), strict=True):
             results[i] = splits[0]
     return [results[i] for i in range(len(products))]
+
+
+def in_parts(product: Product) -> Array:
+    steps = product.weight.shape[1] // sm80_few.step_inputs(product.weight)
+    return project([product], math.gcd(steps, 8 if product.x.shape[0] <= MOST_ROWS else 4))[0]
 
 
 @partial(jax.jit, static_argnames="splits")

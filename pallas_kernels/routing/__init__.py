@@ -12,7 +12,7 @@ ROUTE = FusedOp("routing", Implementation("sm80", sm80.route, sm80.unsupported_r
 
 
 def route(
-    logits: Float32[Array, "tokens experts"],
+    logits: Float32[Array, "*parts tokens experts"],
     real: Bool[Array, " tokens"],
     rule: Rule,
     *,
@@ -22,7 +22,9 @@ def route(
 ) -> tuple[Int[Array, "tokens active"], Float32[Array, "tokens active"]]:
     """Chooses by score plus `bias`, the lowest expert winning a tie, unless they are `chosen`; weights by score alone.
 
-    A token that is not `real` gets the expert after the last.
+    A token that is not `real` gets the expert after the last. The logits may come in parts, which add up to them.
     """
-    run = ROUTE.kernel(logits, rule, backend=backend) or reference.route
-    return run(logits, bias, chosen, real, rule)
+    parts = logits.reshape(-1, *logits.shape[-2:])
+    if kernel := ROUTE.kernel(parts, rule, backend=backend):
+        return kernel(parts, bias, chosen, real, rule)
+    return reference.route(parts.sum(0), bias, chosen, real, rule)

@@ -1,5 +1,6 @@
 """Routing in one launch. A warp holds one token's scores, and lane i ends with its i-th expert."""
 
+import math
 from functools import partial, reduce
 
 import jax
@@ -18,7 +19,7 @@ TAKEN = -(2**31)
 
 
 def unsupported_reason(logits: Array, rule: Rule) -> str | None:
-    experts = logits.shape[1]
+    experts = logits.shape[-1]
     if experts % WARP or experts > 512 or rule.active > WARP or WARP % rule.groups:
         return f"{experts} experts in {rule.groups} groups do not spread over a warp"
     return None
@@ -66,22 +67,28 @@ def _choose(scores: Values, lane: Array, rule: Rule) -> Array:
 
 @partial(jax.jit, static_argnames="rule")
 def route(logits: Array, bias: Weight | None, chosen: Array | None, real: Array, rule: Rule) -> tuple[Array, Array]:
-    tokens, experts = logits.shape
+    parts, tokens, experts = logits.shape
+    each = experts // WARP
+    width = math.gcd(each, 4)
 
     def routing(logits: Ref, bias: Ref, given: Ref, real: Ref, chosen: Ref, weights: Ref) -> None:
         token = lax.axis_index("block") * (WARPGROUP // WARP) + (simt.thread_id() >> 5)
         lane = simt.thread_id() & 31
+
+        def added(first: Array, count: int) -> Values:
+            loaded = [lanes.load(logits.at[part, token], first, count) for part in range(parts)]
+            return [reduce(lax.add, same) for same in zip(*loaded, strict=True)]
 
         @pl.when(token < tokens)
         def _() -> None:
             used = lane < rule.active
             is_real = real[token] != 0
             if given is None:
-                mine = [lane * (experts // WARP) + i for i in range(experts // WARP)]
-                expert = _choose([_score(logits[token, i], rule) + bias[i] for i in mine], lane, rule)
+                mine = [logit for i in range(0, each, width) for logit in added(lane * each + i, width)]
+                expert = _choose([_score(x, rule) + bias[lane * each + i] for i, x in enumerate(mine)], lane, rule)
             else:
                 expert = given[token, jnp.minimum(lane, rule.active - 1)]
-            weight = jnp.where(used, _score(logits[token, expert], rule), 0.0)
+            weight = jnp.where(used, _score(added(expert, 1)[0], rule), 0.0)
             if rule.normalise:
                 weight /= lanes.across(lax.add, weight, pl.next_power_of_2(rule.active)) + 1e-20
             simt.write(chosen.at[token], 4 * lane, [jnp.where(is_real, expert, experts)], used)

@@ -32,6 +32,7 @@ def test_route(backend, experts, rule, hashed):
 
     real = np.arange(tokens) != 4
     how = {"chosen": jnp.asarray(expected)} if hashed else {"bias": bias}
-    found = route(logits, jnp.asarray(real), rule, **how, backend=backend)
+    parts = jnp.stack([logits / 4, logits / 4, logits / 2]) if experts in (64, 384) else logits
+    found = route(parts, jnp.asarray(real), rule, **how, backend=backend)
     np.testing.assert_array_equal(found[0], np.where(real[:, None], expected, experts))
     np.testing.assert_allclose(found[1], weights, rtol=2e-5)
