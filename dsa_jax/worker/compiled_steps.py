@@ -206,7 +206,9 @@ class CompiledSteps:
 
         def on_one_rank(weights: list[Array], arrays: tuple) -> Any:
             state, *inputs = jax.tree.map(lambda x: x[0], arrays)
-            result = step.run(self.weights.rebuild(weights), state, *inputs)
+            model = self.weights.rebuild(weights)
+            model.head_backend = self.options.kernel_backend
+            result = step.run(model, state, *inputs)
             return jax.tree.map(lambda x: x[None], (state if step.writes_state else None, result))
 
         def program(weights: list[Array], *arrays: Any) -> Any:

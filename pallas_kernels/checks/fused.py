@@ -15,8 +15,8 @@ from pallas_kernels.formats import Format, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
 from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
 from pallas_kernels.matmul.gate import Gate
-from pallas_kernels.matmul.product import Product
-from pallas_kernels.matmul.projections import project
+from pallas_kernels.matmul.product import Normed, Product
+from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
 from pallas_kernels.routing import Rule, route
 from pallas_kernels.rows import Gated, Merge, Norm, Pool, Rotate, Rows, SwiGlu
 
@@ -137,6 +137,22 @@ def grouped_projection_case(rows: int, groups: int, storage: Storage = "fp8") ->
         return project([Product(x, weight, BF16, groups)], backend)
 
     return _case(function, normal(0, (rows, groups * HIDDEN), BF16), matrices(storage, BF16, (groups * 1024, HIDDEN)))
+
+
+def projection_chain_case(rows: int) -> Case:
+    """A product that starts with a norm and ends by rounding, and a router's in parts."""
+
+    def function(x: Array, weights: tuple, *, backend: Backend) -> tuple:
+        gains, matrix, router = weights
+        normed = Rows(x, "xla").then(Norm(gains, EPS)).rounded(ue8m0=True)
+        out, rounded = project_and_round(
+            Product(normed, matrix, BF16, origin=Normed(x, gains, EPS, True)), True, backend
+        )
+        rounded = rounded or QuantisedActivations.of(out, ue8m0=True)
+        return rounded.expand(F32), project_in_parts(Product(x, router, F32), backend).sum(0)
+
+    weights = normal(1, (1024,), F32), matrices("fp8", BF16, (HIDDEN, 1024)), matrices(None, F32, (256, 1024))
+    return _case(function, normal(0, (rows, 1024), BF16), weights, FP8_TOLERANCE)
 
 
 def routed_case(storage: Storage, tokens: int, active: int, experts: int) -> Case:

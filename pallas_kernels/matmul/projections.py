@@ -4,25 +4,34 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.arrays import contract
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, expand
-from pallas_kernels.matmul import matmul, sm80, sm80_project, sm90_streamed, sm90_unrounded, xla
+from pallas_kernels.matmul import matmul, sm80, sm80_few, sm80_project, sm90_streamed, sm90_unrounded, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
+
+
+def _is_unrounded(product: Product) -> bool:
+    """In groups, or so narrow that XLA would split it into two launches."""
+    outputs, inputs = product.weight.shape
+    narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % 64 == 0 and inputs % BLOCK == 0
+    more_rows = sm80_project.MOST_ROWS < product.x.shape[0] <= sm90_unrounded.MOST_ROWS
+    if product.groups > 1:
+        return sm90_unrounded.is_faster(product)
+    return sm80_few.bits(product.weight) == 16 and narrow and more_rows
+
 
 UNROUNDED = FusedOp(
     "unrounded_matmul",
     Implementation("sm90", sm90_unrounded.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
-    Implementation("sm80", sm80.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
+    Implementation("sm80", sm80.multiply, sm80_project.unsupported_reason, when=_is_unrounded),
 )
 # The kernels of these two are chosen for each product, and then take all of theirs at once.
-STREAMED = FusedOp(
-    "few_rows_matmul",
-    Implementation("sm90", sm90_streamed.project, when=sm90_streamed.takes),
-)
+STREAMED = FusedOp("few_rows_matmul", Implementation("sm90", sm90_streamed.project, when=sm90_streamed.takes))
 FEW_ROWS = FusedOp(
     "few_rows_matmul",
     Implementation("sm80", sm80_project.project_all, sm80_project.unsupported_reason, when=sm80_project.is_faster),
@@ -34,6 +43,7 @@ IN_PARTS = FusedOp(
 
 
 def project(products: Sequence[Product], backend: Backend = "auto") -> list[Array]:
+    # Only that kernel reads an origin, and another would wait for it.
     products = [p if STREAMED.kernel(p, backend=backend) else replace(p, origin=None) for p in products]
     results: dict[int, Array] = {}
     together: dict[Callable, list[int]] = defaultdict(list)

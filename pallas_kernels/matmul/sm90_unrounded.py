@@ -1,4 +1,4 @@
-"""bfloat16 rows times FP8 or bfloat16 weights, for up to a few hundred rows.
+"""bfloat16 rows times FP8 weights in groups, for up to a few hundred rows.
 
 The weights are the tensor cores' first operand, so FP8 is expanded in registers, to the values that `expand` gives.
 One warpgroup copies 128 inputs a step. The others take 64 outputs each.
@@ -17,8 +17,7 @@ from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
-from pallas_kernels.formats import BLOCK, SMALL_BLOCK, Fp8Blocks, Fp8SmallBlocks, Quantised
-from pallas_kernels.matmul import sm80_few, sm80_project
+from pallas_kernels.formats import BLOCK, FP8, SMALL_BLOCK, Fp8Blocks, Fp8SmallBlocks
 from pallas_kernels.matmul.product import Product
 
 MOST_ROWS = 512
@@ -26,14 +25,9 @@ SLAB = 64
 
 
 def is_faster(product: Product) -> bool:
-    """Where XLA would first expand the whole matrix, or would split a narrow product into two launches."""
-    rows = product.x.shape[0]
-    outputs, inputs = product.weight.shape
-    bits = sm80_few.bits(product.weight)
-    if product.groups > 1:
-        return isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks) and 32 <= rows <= MOST_ROWS
-    narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % SLAB == 0 and inputs % BLOCK == 0
-    return bits == 16 and narrow and sm80_project.MOST_ROWS < rows <= MOST_ROWS
+    """Where XLA would first expand the whole matrix."""
+    in_fp8 = isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks)
+    return in_fp8 and product.groups > 1 and 32 <= product.x.shape[0] <= MOST_ROWS
 
 
 def _scales(weight: Ref, column: Array, step: Array) -> list[Array]:
@@ -52,21 +46,18 @@ def _scales(weight: Ref, column: Array, step: Array) -> list[Array]:
 def multiply(product: Product) -> Array:
     rows = product.x.shape[0]
     outputs, inputs = product.weight.shape
-    fp8 = isinstance(product.weight, Quantised)
     row_tiles = pl.cdiv(rows, 128)
     steps = inputs // BLOCK
     tile = round_up(pl.cdiv(rows, row_tiles), 16)
-    slabs = 2 if fp8 and row_tiles > 1 else 1
+    slabs = 2 if row_tiles > 1 else 1
     columns = slabs * SLAB
-    stored = jax.tree.leaves(product.weight)[0].dtype
     room = 224 * 1024 - tile * columns * jnp.dtype(product.dtype).itemsize
-    stages = min(8, room // (BLOCK * (2 * tile + stored.itemsize * columns)))
+    stages = min(8, room // (BLOCK * (2 * tile + columns)))
 
     def unrounded_matmul(x: Ref, weight: Ref, out: Ref, *scratch: Ref) -> None:
         x_smem, weight_smem, out_smem, ready, free = scratch
         block = lax.axis_index("block")
         slab = lax.axis_index("warpgroup")
-        values = weight.values if fp8 else weight
         column = lax.div(block, row_tiles) * columns
         mine = pl.ds(lax.rem(block, row_tiles) * tile, tile)
         first_input = lax.div(column, outputs // product.groups) * inputs
@@ -75,24 +66,22 @@ def multiply(product: Product) -> Array:
             stage = lax.rem(step, stages)
             pl.when(step >= stages)(lambda: plgpu.barrier_wait(free.at[stage]))
             start = partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
-            start(values.at[pl.ds(column, columns), pl.ds(step * BLOCK, BLOCK)], weight_smem.at[stage])
+            start(weight.values.at[pl.ds(column, columns), pl.ds(step * BLOCK, BLOCK)], weight_smem.at[stage])
             start(x.at[mine, pl.ds(first_input + step * BLOCK, BLOCK)], x_smem.at[stage])
 
         def add_up(total: Ref) -> Array:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
                 stage = lax.rem(step, stages)
-                scales = _scales(weight, column, step) if fp8 else []
+                scales = _scales(weight, column, step)
                 plgpu.barrier_wait(ready.at[stage])
                 left = weight_smem.at[stage, pl.ds(slab * SLAB, SLAB)]
                 right = x_smem.at[stage]
-                if fp8:  # The second half is expanded while the first is multiplied.
-                    codes = plgpu.load(left, layout=plgpu.Layout.WGMMA, optimized=False)
-                    for half, scale in zip((slice(0, BLOCK // 2), slice(BLOCK // 2, BLOCK)), scales, strict=True):
-                        expanded = (codes[:, half].astype(jnp.float32) * scale).astype(x.dtype)
-                        plgpu.wgmma(total, expanded, right.at[:, half].transpose((1, 0)))
-                else:
-                    plgpu.wgmma(total, left, right.transpose((1, 0)))
+                codes = plgpu.load(left, layout=plgpu.Layout.WGMMA, optimized=False)
+                # The second half is expanded while the first is multiplied.
+                for half, scale in zip((slice(0, BLOCK // 2), slice(BLOCK // 2, BLOCK)), scales, strict=True):
+                    expanded = (codes[:, half].astype(jnp.float32) * scale).astype(x.dtype)
+                    plgpu.wgmma(total, expanded, right.at[:, half].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
                 plgpu.barrier_arrive(free.at[stage])
 
@@ -119,7 +108,7 @@ def multiply(product: Product) -> Array:
         warpgroups=slabs + 1,
         scratch_types=[
             tiles(jnp.bfloat16, stages, tile, BLOCK),
-            tiles(stored, stages, columns, BLOCK),
+            tiles(FP8, stages, columns, BLOCK),
             tiles(product.dtype, slabs, tile, SLAB),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
             plgpu.Barrier(num_arrivals=slabs, num_barriers=stages),

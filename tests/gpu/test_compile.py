@@ -112,13 +112,16 @@ EVERY_TYPE = ("fp8", "bf16", "f32")
 
 # For each kernel, cases that take it. Between them they reach its main tile shapes.
 KERNELS = {
-    "few_rows_matmul": {
+    "streamed_matmul": {
         "1 row": stacked.projections(EVERY_TYPE, 1, 1024, 4096),
-        "16 rows": stacked.projections(["fp8"], 16, 32768, 1024),
-        "64 rows": stacked.projections(EVERY_TYPE, 64, 1024, 4096),
+        "16 rows": stacked.projections(["fp8", "fp8_32"], 16, 32768, 1024),
+        "256 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 256, 1024, 4096),
         "groups": stacked.grouped_projection(8, 8, 8192, 4096),
-        "other formats": stacked.projections(["fp8_32", "int8", "fp8_channel"], 8, 1280, 5120),
-        "64 rows in blocks of 32": stacked.projections(["fp8_32"], 64, 1280, 5120),
+        "groups in blocks of 32": stacked.grouped_projection(64, 8, 8192, 4096, "fp8_32"),
+    },
+    "few_rows_matmul": {
+        "other formats": stacked.projections(["f32", "int8", "fp8_channel"], 8, 1280, 5120),
+        "64 rows of float32": stacked.projections(["f32"], 64, 1024, 4096),
         "64 rows of int8": stacked.projections(["int8"], 64, 576, 6144),
     },
     "decoded_matmul": {
@@ -134,7 +137,6 @@ KERNELS = {
     "unrounded_matmul": {
         "blocks of 32": stacked.grouped_projection(512, 8, 8192, 4096, "fp8_32"),
         "fp8": stacked.grouped_projection(512, 8, 8192, 4096),
-        "bf16": stacked.projections(["bf16"], 256, 256, 4096),
     },
     "scaled_matmul_kernel": {
         "128 rows": stacked.dense("fp8", 128, 576, 7168),

@@ -92,7 +92,7 @@ def test_the_tpu_kernel_is_given_the_stack_itself(kind):
 GPU_OPS = {
     "few rows": stacked.projections(("fp8", "bf16", "f32"), 2, 256, 1024),
     "many rows": stacked.dense("fp8", 200, 288, 512),
-    "unrounded": stacked.grouped_projection(64, 2, 256, 512),
+    "unrounded": stacked.grouped_projection(80, 2, 256, 512),
     "sorted bf16": stacked.grouped("bf16", 200, (4, 2, 128, 256)),
     "sorted fp8": stacked.grouped("fp8", 200, (4, 2, 128, 256)),
     "sorted fp4": stacked.grouped("fp4", 200, (4, 2, 128, 256)),

@@ -76,6 +76,16 @@ def test_results_are_rounded_on_the_way_out(rows, ue8m0):
     assert_close(rounded.expand(jnp.float32), f64(wanted.expand(jnp.float32)))
 
 
+@needs_hopper
+@pytest.mark.parametrize("rows", [2, 40])
+def test_groups_in_bfloat16(rows):
+    rng = np.random.default_rng(rows)
+    x = normal(rng, rows, 2 * 512)
+    weight = normal(rng, 256, 512)
+    expected = np.einsum("tgi,goi->tgo", f64(x).reshape(rows, 2, -1), f64(weight).reshape(2, -1, 512))
+    assert_close(project([Product(x, weight, BF16, 2)])[0], expected.reshape(rows, -1))
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 def test_parts_add_up_to_the_product(backend, rows):
     rng = np.random.default_rng(rows)
