@@ -19,7 +19,6 @@ from pallas_kernels.weight_only import Int4Groups
 type Rows = Array | QuantisedActivations
 
 HEIGHTS = 8, 16, 32, 64, 128  # A block's rows.
-FP8_HEIGHTS = 8, 16, 32, 64, 96  # In the FP8 form, whose sums need registers beside the totals.
 WIDTHS = 32, 64, 128  # Its outputs.
 # Stages and a warp's share of their inputs, in order of preference. Longer steps have fewer barriers.
 RINGS = (3, 128), (4, 64), (3, 64), (2, 64), (4, 32), (3, 32), (2, 32)
@@ -59,13 +58,12 @@ def in_form(x: Rows, weights: Weight | Quantised) -> Rows:
     return x.expand(jnp.bfloat16)
 
 
-def _heights(rows: int, groups: int, fp8_form: bool) -> list[int]:
+def _heights(rows: int, groups: int) -> list[int]:
     """A tile holds most groups' rows whole, since each tile decodes its weights anew."""
-    heights = FP8_HEIGHTS if fp8_form else HEIGHTS
     each = rows / groups
-    likely = min(rows, each + 2 * each**0.5 + 1)
-    enough = next((height for height in heights if height >= likely), heights[-1])
-    return [height for height in heights if height == enough or (height < enough and groups == 1)]
+    likely = min(rows, each + each**0.5 + 1)
+    enough = next((height for height in HEIGHTS if height >= likely), HEIGHTS[-1])
+    return [height for height in HEIGHTS if height == enough or (height < enough and groups == 1)]
 
 
 def _row_tiles(height: int, groups: int) -> tuple[int, ...]:
@@ -87,7 +85,7 @@ def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, 
     outputs, inputs = weights.shape[-2:]
     fp8_form = isinstance(x, QuantisedActivations)
     times = []
-    for height, width in itertools.product(_heights(rows, groups, fp8_form), WIDTHS):
+    for height, width in itertools.product(_heights(rows, groups), WIDTHS):
         blocks = max(pl.cdiv(rows, height), min(groups, rows)) * pl.cdiv(outputs, width)
         turns = pl.cdiv(blocks, gpu.multiprocessors)
         # Small blocks that share a multiprocessor fill each other's pauses. One that has it alone takes more of it.
