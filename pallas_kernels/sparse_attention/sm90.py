@@ -27,7 +27,7 @@ from pallas_kernels.formats import Fp8Rows, Plain
 from pallas_kernels.rows import Merge, Rows
 from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
 from pallas_kernels.sparse_attention import sm90_gather as gather
-from pallas_kernels.sparse_attention import sm90_scaled
+from pallas_kernels.sparse_attention import sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
 from pallas_kernels.sparse_attention.source import Source
 
@@ -52,7 +52,7 @@ def unsupported_reason(
                 pass
             case Fp8Rows(rope_dim=0 | 64, block=64 | 128):
                 pass
-            case MxFp8Rows(dim=sm90_scaled.DIM) | Fp4Rows(dim=sm90_scaled.DIM):
+            case MxFp8Rows(dim=sm90_widen.SCALED_DIM) | Fp4Rows(dim=sm90_widen.SCALED_DIM):
                 pass
             case other:
                 return f"it cannot read rows stored as {other}"

@@ -13,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import simt
 from pallas_kernels.common.simt import Ref
-from pallas_kernels.formats import Fp8Rows, Plain
-from pallas_kernels.sparse_attention import sm90_scaled
+from pallas_kernels.formats import Plain
+from pallas_kernels.sparse_attention import sm90_widen
 from pallas_kernels.sparse_attention.source import Source
 
 ROWS = 64
@@ -27,14 +27,14 @@ class Found(NamedTuple):
     entries: list[Array]  # For the step after those.
 
 
-def _start_entry(source: Source, token: Array, slot: Array) -> Callable[[], Array]:
+def start_entry(source: Source, token: Array, slot: Array) -> Callable[[], Array]:
     """Starts to read a token's slot. The function returned gives its entry, or -1. The source's arrays are refs."""
     entry = slot if source.indices is None else source.indices[token, jnp.minimum(slot, source.slots - 1)]
     length = jnp.minimum(source.lengths[token], source.slots)
     return lambda: jnp.where((slot < length) & (entry >= 0) & (entry < source.entries), entry, -1)
 
 
-def _start_row(source: Source, token: Array, entry: Array) -> Callable[[], Array]:
+def start_row(source: Source, token: Array, entry: Array) -> Callable[[], Array]:
     if (pages := source.pages) is None:
         return lambda: entry
     page = pages.table[pages.requests[token], lax.div(jnp.maximum(entry, 0), pages.size)]
@@ -47,7 +47,7 @@ def _thread() -> tuple[Array, Array]:
 
 
 def _start_entries(source: Source, token: Array, step: Array) -> list[Callable[[], Array]]:
-    return [_start_entry(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
+    return [start_entry(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
 
 
 def _write_mask(rows: Sequence[Array], mask: Ref) -> None:
@@ -73,45 +73,19 @@ def _start_copies(source: Source, rows: Sequence[Array], tile: Ref) -> None:
         )
 
 
-def _load_fp8(source: Source, rows: Sequence[Array]) -> list[tuple[Array, ...]]:
-    """For each row, pairs of registers: a chunk of every 64 FP8 values, two for the bfloat16 chunk, and the scales."""
-    layout = source.format
-    assert isinstance(layout, Fp8Rows)
-    # Each load's operand (the row plus 8, 16 or 0 bytes for each chunk) and offset.
-    loads = [(1, start) for start in range(0, layout.fp8_dim, 64)]
-    if layout.rope_dim:
-        loads += [(2, layout.fp8_dim), (2, layout.fp8_dim + 8)]
-    loads.append((3, layout.scales_offset))
-    n = 2 * len(loads)
-    text = "".join(f"mov.b32 ${i}, 0; " for i in range(n))
-    for i, (operand, offset) in enumerate(loads):
-        text += f"@${n} ld.global.nc.v2.b32 {simt.registers(2 * i, 2)}, [${n + operand}+{offset}]; "
-    starts = [size * _thread()[1] for size in (8, 16, 0)]
-    return [
-        simt.ptx(text, row >= 0, *(source.rows.at[row, pl.ds(s, 1)] for s in starts), out=(jnp.int32,) * n)
-        for row in rows
-    ]
-
-
-def _store_fp8(source: Source, loaded: Sequence[tuple[Array, ...]], tile: Ref) -> None:
-    layout = source.format
-    assert isinstance(layout, Fp8Rows)
-    groups = layout.fp8_dim // 64
-    scales = len(loaded[0]) - 1  # The operand of their first word.
-    # An E4M3 byte, moved to the low end of a bfloat16's exponent, is its value times 2^-120, subnormals included.
-    text = ".reg .b32 x<4>, scale, unit; mov.b32 unit, 0x7B807B80; "
-    for g in range(groups):
-        block = 64 * g // layout.block
-        text += f"prmt.b32 scale, ${scales + block // 4}, 0, 0x4{block % 4}4{block % 4}; shl.b32 scale, scale, 7; "
-        for i in range(4):
-            text += f"prmt.b32 x{i}, ${1 + 2 * g + i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
-            text += f"shl.b32 x{i}, x{i}, 4; and.b32 x{i}, x{i}, 0x87F087F0; "
-            text += f"mul.rn.bf16x2 x{i}, x{i}, unit; mul.rn.bf16x2 x{i}, x{i}, scale; "
-        text += f"st.shared.v4.b32 [$0+{1024 * g}], {{x0, x1, x2, x3}}; "
-    if layout.rope_dim:
-        text += f"st.shared.v4.b32 [$0+{1024 * groups}], {simt.registers(1 + 2 * groups, 4)};"
-    for values, target in zip(loaded, _targets(tile), strict=True):
-        simt.ptx(text, target, *values)
+def _load_row(source: Source, row: Array) -> tuple[Array, ...]:
+    """The words of the thread's pieces of a quantised row. Padding is zeros."""
+    pieces = sm90_widen.pieces(source.format)
+    strides = sorted({piece.stride for piece in pieces})
+    count = sum(piece.words for piece in pieces)
+    text = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    first = 0
+    for offset, stride, words in pieces:
+        load = "ld.global.nc" + f".v{words}" * (words > 1)
+        text += f"@${count} {load}.b32 {simt.registers(first, words)}, [${count + 1 + strides.index(stride)}+{offset}]; "
+        first += words
+    starts = (source.rows.at[row, pl.ds(stride * _thread()[1], 1)] for stride in strides)
+    return simt.ptx(text, row >= 0, *starts, out=(jnp.int32,) * count)
 
 
 def _prefetch(source: Source, rows: Sequence[Array]) -> None:
@@ -123,30 +97,24 @@ def _prefetch(source: Source, rows: Sequence[Array]) -> None:
 def find_first(source: Source, token: Array, step: Array) -> Found:
     ahead = 1 if isinstance(source.format, Plain) else 2
     *known, last = ([entry() for entry in _start_entries(source, token, step + i)] for i in range(ahead + 1))
-    return Found([[_start_row(source, token, entry)() for entry in entries] for entries in known], last)
+    return Found([[start_row(source, token, entry)() for entry in entries] for entries in known], last)
 
 
 def move_step(source: Source, token: Array, step: Array, found: Found, claim: Callable, tile: Ref, mask: Ref) -> Found:
     """Fill `tile` and `mask` once `claim` returns."""
     rows, *later = found.rows
-    new_rows = [_start_row(source, token, entry) for entry in found.entries]
+    new_rows = [start_row(source, token, entry) for entry in found.entries]
     new_entries = _start_entries(source, token, step + len(found.rows) + 1)
-    if isinstance(source.format, Fp8Rows):
-        # These pass through registers, which hold only one step. So the next waits in L2.
-        loaded = _load_fp8(source, rows)
-        _prefetch(source, later[0])
-        claim()
-        _store_fp8(source, loaded, tile)
-    elif isinstance(source.format, Plain):
+    if isinstance(source.format, Plain):
         claim()
         _start_copies(source, rows, tile)
     else:
-        chunk = _thread()[1]
-        loaded = [sm90_scaled.load_row(source, row, chunk) for row in rows]
+        # These pass through registers, which hold only one step. So the next waits in L2.
+        loaded = [_load_row(source, row) for row in rows]
         _prefetch(source, later[0])
         claim()
         for values, target in zip(loaded, _targets(tile), strict=True):
-            sm90_scaled.store_row(source, values, target, chunk)
+            sm90_widen.store_row(source.format, values, target, _thread()[1])
     _write_mask(rows, mask)
     simt.finish_copies()
     return Found([*later, [row() for row in new_rows]], [entry() for entry in new_entries])
@@ -156,7 +124,7 @@ def interpret_step(source: Source, token: Array, step: Array, _: None, claim: Ca
     """`move_step`, a row at a time, in plain Pallas."""
 
     def read(i: Array, done: tuple[Array, Array]) -> tuple[Array, Array]:
-        row = _start_row(source, token, _start_entry(source, token, step * ROWS + i)())()
+        row = start_row(source, token, start_entry(source, token, step * ROWS + i)())()
         values = jnp.where(row >= 0, source.format.decode((source.rows[jnp.maximum(row, 0)],)), 0)
         return done[0].at[i].set(values), done[1].at[i].set(jnp.where(row >= 0, 0.0, -jnp.inf))
 

@@ -1,0 +1,400 @@
+"""Sparse attention on Hopper for values of 512, with the queries in registers.
+
+That leaves shared memory room for three tiles of 64 rows, and halves what scoring reads of it. Four warpgroups work on
+different tiles at once. One fills them, one scores them and takes the online softmax, and two mix half of the values
+each. The queries' norm and RoPE, and the result's RoPE, are done in registers on the way.
+
+The large arrays are named PTX registers, which outlive each piece of PTX. In a product of 64 heads, a thread's values
+4 j + 2 h and the next are columns 8 j + 2 (lane % 4) and the next, of head 16 warp + lane // 4 + 8 h.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import lanes, simt
+from pallas_kernels.common.launch import launch
+from pallas_kernels.common.simt import Ref
+from pallas_kernels.common.stacks import Weight
+from pallas_kernels.dispatch import multiprocessors
+from pallas_kernels.rows import Merge, Rotate
+from pallas_kernels.sparse_attention import sm90_fill, sm90_ring
+from pallas_kernels.sparse_attention.sm90_gather import ROWS
+from pallas_kernels.sparse_attention.sm90_ring import (
+    COLUMN,
+    EIGHT_ROWS,
+    HEADS,
+    PROBS,
+    SPARE,
+    SPARE_COLUMNS,
+    SPARE_EIGHT_ROWS,
+    DIM,
+    Item,
+    Items,
+    Ring,
+    arrive,
+    descriptor,
+    fragment_offset,
+    in_any_lane,
+    lane,
+    vector,
+    warp,
+)
+from pallas_kernels.sparse_attention.source import Source
+
+LOG2_E = math.log2(math.e)
+ROPE_DIM = 64
+REGISTERS = ".reg .b32 q<128>, probs<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
+WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
+FINISH = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+TUNE = {"announce": 24, "slack": 4.0, "hold": True, "fence": False, "registers": (152, 160, 40)}
+
+
+def _head() -> Array:
+    """The first of the thread's two."""
+    return 16 * warp() + (lane() >> 2)
+
+
+def _by_head(ring: Ring, note: int) -> Array:
+    return ring.note(note) + 8 * (simt.thread_id() >> 2 & 31)
+
+
+def _over_quad(op: str, value: str) -> str:
+    """PTX that combines a value over the four threads of a head."""
+    steps = (f"shfl.sync.bfly.b32 other, {value}, {bit}, 31, -1; {op}.f32 {value}, {value}, other; " for bit in (1, 2))
+    return "{ .reg .f32 other; " + "".join(steps) + "} "
+
+
+def _fold(op: str, result: str, values: Sequence[str]) -> str:
+    """In two chains, which overlap."""
+    text = f"{{ .reg .f32 chain<2>; mov.f32 chain0, {values[0]}; mov.f32 chain1, {values[1]}; "
+    text += "".join(f"{op}.f32 chain{i % 2}, chain{i % 2}, {value}; " for i, value in enumerate(values[2:]))
+    return text + f"{op}.f32 {result}, chain0, chain1; }} "
+
+
+def _load_angles(rope: Rotate, token: Array) -> None:
+    for name, table in ("cos", rope.cos), ("sin", rope.sin):
+        loads = "".join(f"ld.global.nc.f32 {name}{j}, [at+{16 * j}]; " for j in range(8))
+        simt.ptx(simt.address(0) + loads, table.at[token], 4 * (lane() & 3))
+
+
+def _rotate(a: str, b: str, j: int) -> str:
+    text = f"{{ .reg .f32 x, y; mul.f32 x, {b}, sin{j}; neg.f32 x, x; mul.f32 y, {a}, sin{j}; "
+    return text + f"fma.rn.f32 {a}, {a}, cos{j}, x; fma.rn.f32 {b}, {b}, cos{j}, y; }} "
+
+
+def _unpack(word: str) -> str:
+    return f"shl.b32 a, {word}, 16; and.b32 b, {word}, 0xFFFF0000; "
+
+
+def _round(words: str, values: str, first: int) -> str:
+    """PTX that packs a column of a product into 16 words."""
+    return "".join(f"cvt.rn.bf16x2.f32 {words}{i}, {values}{first + 2 * i + 1}, {values}{first + 2 * i}; " for i in range(16))
+
+
+def _move_column(address: Array, words: str, first: int = 0, *, store: bool, before: str = "") -> None:
+    """Between 16 words and the column at `address`, which includes the `fragment_offset`."""
+    text = ".reg .b32 at; " + before
+    for part in range(4):
+        four = vector(words, first + 4 * part, 4)
+        text += f"xor.b32 at, $0, {32 * part}; "
+        text += f"{'st' if store else 'ld'}matrix.sync.aligned.m8n8.x4.shared.b16 "
+        text += f"[at], {four}; " if store else f"{four}, [at]; "
+    simt.ptx(text, address)
+
+
+@dataclass
+class _Scorer:
+    items: Items
+    scale: float
+    sink: Ref | None
+    norm_eps: float | None
+    rope: Rotate | None
+    log_totals: Ref | None
+
+    def load_queries(self, ring: Ring) -> None:
+        ring.wait(sm90_ring.FILLED)
+        for column in range(DIM // 64):
+            _move_column(ring.tile + fragment_offset() + column * COLUMN, "q", 16 * column, store=False)
+            if column < SPARE_COLUMNS:
+                spare = ring.base + fragment_offset(SPARE_EIGHT_ROWS) + (SPARE + column * COLUMN)
+                _move_column(spare, "q", 16 * column, store=True)
+                self.add_squares(range(column, column + 1))
+        arrive(ring.note(sm90_ring.FREE), count=2)
+        self.add_squares(range(SPARE_COLUMNS, DIM // 64))
+        simt.ptx("fence.proxy.async.shared::cta;")
+
+    def add_squares(self, columns: range) -> None:
+        """They are summed in bfloat16 four at a time, and then in float32."""
+        if self.norm_eps is None:
+            return
+        text = ".reg .b32 squares, a, b; "
+        for first in range(16 * columns.start, 16 * columns.stop, 8):
+            for h in range(2):
+                word, *others = (f"q{first + h + i}" for i in range(0, 8, 2))
+                text += f"mul.rn.bf16x2 squares, {word}, {word}; "
+                text += "".join(f"fma.rn.bf16x2 squares, {other}, {other}, squares; " for other in others)
+                text += _unpack("squares") + f"add.f32 a, a, b; add.f32 total{h}, total{h}, a; "
+        simt.ptx(text)
+
+    def normalise(self) -> None:
+        """The norm joins the head's scale."""
+        for h in range(2):
+            text = _over_quad("add", f"total{h}") + f"fma.rn.f32 total{h}, total{h}, $0, $1; "
+            text += f"rsqrt.approx.f32 total{h}, total{h}; mul.f32 scale{h}, scale{h}, total{h};"
+            simt.ptx(text, 1 / DIM, float(self.norm_eps))
+
+    def rotate(self) -> None:
+        text = ".reg .b32 a, b; "
+        for i in range(16):
+            word = f"q{112 + i}"
+            text += _unpack(word) + _rotate("a", "b", i // 2) + f"cvt.rn.bf16x2.f32 {word}, b, a; "
+        simt.ptx(text)
+
+    def begin(self, item: Item, ring: Ring) -> None:
+        if self.rope:
+            _load_angles(self.rope, item.token)
+        # The sink is a first key, with no value. Each of a head's four threads has a share of the total.
+        sinks = [jnp.float32(-jnp.inf)] * 2
+        if self.sink is not None:
+            heads = (jnp.minimum(item.first_head + _head() + 8 * h, self.items.heads - 1) for h in range(2))
+            sinks = [self.sink[head].astype(jnp.float32) for head in heads]
+        simt.ptx("".join(f"mov.f32 total{h}, 0.0; mov.f32 scale{h}, $0; " for h in range(2)), self.scale * LOG2_E)
+        self.load_queries(ring)
+        if self.norm_eps is not None:
+            self.normalise()
+        if self.rope:
+            self.rotate()
+        for h, sink in enumerate(sinks):
+            peak = jnp.maximum(jnp.where(item.split == 0, sink * LOG2_E, -jnp.inf), -1e30)
+            simt.ptx(f"mov.f32 peak{h}, $0; mov.f32 total{h}, 0.25;", peak)
+        simt.ptx("".join(f"mov.b32 probs{i}, 0; " for i in range(16)))
+
+    def multiply(self, ring: Ring, depths: range) -> None:
+        text = ".reg .b32 low; .reg .b64 a, b; "
+        for k in depths:
+            offset = k // 4 * COLUMN + k % 4 * 32
+            text += descriptor("b", 0, offset)
+            product = f"{WGMMA.format(ROWS)} {vector('score', 0, 32)}"
+            if k < 4 * SPARE_COLUMNS:
+                text += descriptor("a", 1, SPARE + offset, SPARE_EIGHT_ROWS)
+                text += f"{product}, a, b, {min(k, 1)}, 1, 1, 0, 0; "
+            else:
+                text += f"{product}, {vector('q', 4 * k, 4)}, b, 1, 1, 1, 0; "
+        simt.ptx(text, ring.tile >> 4, ring.base >> 4)
+
+    def store_probs(self, ring: Ring) -> None:
+        ring.wait_for_probs(sm90_ring.PROBS_FREE)
+        _move_column(ring.base + fragment_offset(SPARE_EIGHT_ROWS) + PROBS, "probs", store=True)
+        simt.ptx("fence.proxy.async.shared::cta;")
+
+    def hand_over(self, ring: Ring) -> None:
+        if TUNE["hold"]:
+            self.store_probs(ring)
+        arrive(ring.base + sm90_ring.PROBS_FILLED)
+
+    def mask(self, words: Sequence[Array]) -> None:
+        text = ".reg .b32 bit; .reg .pred padding; "
+        for j in range(8):
+            for i in range(2):
+                text += f"and.b32 bit, ${j // 4}, {1 << 8 * (j % 4) + i}; setp.eq.b32 padding, bit, 0; "
+                text += "".join(f"@padding mov.f32 score{4 * j + 2 * h + i}, 0fFF800000; " for h in range(2))
+        simt.ptx(text, *(word >> 2 * (lane() & 3) for word in words))
+
+    def softmax(self, ring: Ring) -> None:
+        text = ".reg .f32 top<2>, decay<2>, sum; .reg .pred p; "
+        scores = [[f"score{4 * j + 2 * h + i}" for j in range(8) for i in range(2)] for h in range(2)]
+        for h in range(2):
+            text += _fold("max", f"top{h}", scores[h]) + _over_quad("max", f"top{h}")
+            text += f"mul.f32 top{h}, top{h}, scale{h}; "
+            text += f"add.f32 sum, peak{h}, {TUNE['slack']}; setp.gt.f32 p, top{h}, sum; selp.f32 top{h}, top{h}, peak{h}, p; "
+            text += f"sub.f32 decay{h}, peak{h}, top{h}; ex2.approx.ftz.f32 decay{h}, decay{h}; "
+            text += f"mov.f32 peak{h}, top{h}; neg.f32 top{h}, top{h}; "
+        text += "st.shared.v2.f32 [$0], {decay0, decay1}; "
+        for i in range(32):
+            h = i // 2 % 2
+            text += f"fma.rn.f32 score{i}, score{i}, scale{h}, top{h}; ex2.approx.ftz.f32 score{i}, score{i}; "
+        text += _round("probs", "score", 0)
+        for h in range(2):
+            text += _fold("add", "sum", scores[h]) + f"fma.rn.f32 total{h}, total{h}, decay{h}, sum; "
+        simt.ptx(text, _by_head(ring, sm90_ring.DECAY))
+
+    def end(self, item: Item, last: Ring) -> None:
+        text = "".join(_over_quad("add", f"total{h}") for h in range(2))
+        text += "mov.f32 $0, total0; mov.f32 $1, total1; mov.f32 $2, peak0; mov.f32 $3, peak1;"
+        *totals, peak0, peak1 = simt.ptx(text, out=(jnp.float32,) * 4)
+        simt.store_shared(_by_head(last, sm90_ring.FINAL), *map(lanes.reciprocal, totals))
+        self.hand_over(last)
+        if self.log_totals is not None:
+            for h, (peak, total) in enumerate(zip((peak0, peak1), totals, strict=True)):
+                offset = 4 * (item.first_head + _head() + 8 * h)
+                logarithm = peak * (1 / LOG2_E) + jnp.log(total)
+                simt.write(self.log_totals.at[item.split, item.token], offset, [logarithm], lane() & 3 == 0)
+
+    def work(self, index: Array, ring: Ring) -> Ring:
+        def step(state: tuple) -> tuple:
+            _, before, *place = state
+            here = Ring(ring.base, *place)
+            # The last step's mixing should overlap this one's softmax, unless these rows are yet to come.
+            is_late = ~in_any_lane(here.has_passed(sm90_ring.FILLED))
+            if TUNE["announce"] < 0:
+                is_late = jnp.bool_(True)
+            pl.when((before >= 0) & is_late)(partial(self.hand_over, here))
+            here.wait(sm90_ring.FILLED)
+            simt.ptx("fence.proxy.async.shared::cta; " * TUNE["fence"] + "wgmma.fence.sync.aligned;")
+            self.multiply(here, range(max(TUNE["announce"], 0)))
+            if TUNE["announce"] >= 0:
+                pl.when((before >= 0) & ~is_late)(partial(self.hand_over, here))
+            self.multiply(here, range(max(TUNE["announce"], 0), DIM // 16))
+            simt.ptx(FINISH)
+            *real, is_last, _ = simt.load_shared(here.note(sm90_ring.MASK), *[jnp.int32] * 4)
+            pl.when(in_any_lane(real[0] & real[1] != -1))(partial(self.mask, real))
+            self.softmax(here)
+            here = here.after_probs()
+            if not TUNE["hold"]:
+                self.store_probs(here)
+            return ~in_any_lane(is_last != 0), here.slot, *here.next()[1:]
+
+        self.begin(self.items[index], ring)
+        first = jnp.bool_(True), jnp.int32(-1), *ring.after_queries()[1:]
+        _, last, *place = lax.while_loop(lambda state: state[0], step, first)
+        self.end(self.items[index], Ring(ring.base, last, *place[1:]))
+        return Ring(ring.base, *place)
+
+
+@dataclass
+class _Mixer:
+    items: Items
+    half: Array
+    rope: Rotate | None
+    out: Ref  # [splits, tokens, heads, DIM]
+
+    def rescale(self, factors: Sequence[Array]) -> None:
+        simt.ptx("".join(f"mul.f32 out{i}, out{i}, ${i // 2 % 2}; " for i in range(128)), *factors)
+
+    def multiply(self, ring: Ring) -> None:
+        text = ".reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned; "
+        for k in range(ROWS // 16):
+            text += descriptor("a", 0, PROBS + 32 * k, SPARE_EIGHT_ROWS)
+            for part in range(2):
+                text += descriptor("b", 1, 2 * k * EIGHT_ROWS + 2 * part * COLUMN)
+                text += f"{WGMMA.format(128)} {vector('out', 64 * part, 64)}, a, b, 1, 1, 1, 0, 1; "
+        simt.ptx(text + FINISH, ring.base >> 4, self.values(ring) >> 4)
+
+    def rotate(self) -> None:
+        simt.ptx("".join(_rotate(f"out{96 + 2 * i}", f"out{97 + 2 * i}", i // 2) for i in range(16)))
+
+    def values(self, ring: Ring) -> Array:
+        return ring.tile + 4 * COLUMN * self.half
+
+    def write(self, item: Item, last: Ring) -> None:
+        """By way of the values that it read last, so that each store is whole lines."""
+        self.rescale(simt.load_shared(_by_head(last, sm90_ring.FINAL), jnp.float32, jnp.float32))
+        simt.sync_warpgroup()
+        for column in range(4):
+            if self.rope and column == 1:
+                _load_angles(self.rope, item.token)
+            if self.rope and column == 3:
+                pl.when(self.half == 1)(self.rotate)
+            address = self.values(last) + fragment_offset() + column * COLUMN
+            _move_column(address, "pair", store=True, before=".reg .b32 pair<16>; " + _round("pair", "out", 32 * column))
+
+        text = "bar.warp.sync -1; .reg .b32 at; "
+        for row in range(16):
+            text += f"xor.b32 at, $0, {16 * (row % 8)}; "
+            text += f"ld.shared.v4.b32 {vector('out', 4 * row, 4)}, [at+{row // 8 * EIGHT_ROWS + row % 8 * 128}]; "
+        simt.ptx(text, self.values(last) + 2 * EIGHT_ROWS * warp() + COLUMN * (lane() >> 3) + 16 * (lane() & 7))
+        arrive(last.note(sm90_ring.FREE))
+
+        head = item.first_head + 16 * warp()
+        text = simt.address(0) + ".reg .pred real; "
+        for row in range(16):
+            if self.items.heads % HEADS:
+                text += f"setp.lt.s32 real, $2, {self.items.heads - row}; @real "
+            text += f"st.global{'.cs' * sm90_fill.TUNE['evict']}.v4.b32 [at+{2 * DIM * row}], {vector('out', 4 * row, 4)}; "
+        offset = 2 * DIM * head + DIM * self.half + 16 * lane()
+        simt.ptx(text, self.out.at[item.split, item.token], offset, head)
+
+    def work(self, index: Array, ring: Ring) -> Ring:
+        def step(state: tuple) -> tuple:
+            here = Ring(ring.base, *state[2:])
+            here.wait_for_probs(sm90_ring.PROBS_FILLED)
+            decays = simt.load_shared(_by_head(here, sm90_ring.DECAY), jnp.float32, jnp.float32)
+            goes_on = in_any_lane(simt.load_shared(here.note(sm90_ring.IS_LAST), jnp.int32)[0] == 0)
+            pl.when(in_any_lane(decays[0] * decays[1] != 1))(partial(self.rescale, decays))
+            self.multiply(here)
+            arrive(here.base + sm90_ring.PROBS_FREE)
+            arrive(here.note(sm90_ring.FREE), goes_on)
+            return goes_on, here.slot, *here.after_probs().next()[1:]
+
+        simt.ptx("".join(f"mov.f32 out{i}, 0.0; " for i in range(128)))
+        first = jnp.bool_(True), jnp.int32(0), *ring.after_queries()[1:]
+        _, last, *place = lax.while_loop(lambda state: state[0], step, first)
+        self.write(self.items[index], ring._replace(slot=last))
+        return Ring(ring.base, *place)
+
+
+@partial(jax.jit, static_argnames=("scale", "norm_eps"))
+def launch_kernel(
+    q: Array,
+    sources: Sequence[Source],
+    sink: Weight | None,
+    scale: float,
+    norm_eps: float | None = None,
+    q_rope: Rotate | None = None,
+    out_rope: Rotate | None = None,
+) -> Array | Merge:
+    tokens, heads, _ = q.shape
+    whole = tokens * pl.cdiv(heads, HEADS)
+    splits = max(1, min(multiprocessors() // whole, sum(pl.cdiv(source.slots, ROWS) for source in sources), 32))
+    items = Items(tokens, heads, splits, min(whole * splits, multiprocessors()))
+
+    def sparse_attention_pipelined(q: Ref, sources: Any, sink: Ref, q_rope: Any, out_rope: Any, *refs: Ref) -> None:
+        out, *log_totals, smem = refs
+        simt.ptx(f"}} {REGISTERS} {{")  # Outside the braces that would end their scope.
+        base = simt.shared_address(smem)
+        sm90_ring.init_barriers(base)
+        warpgroup = lax.axis_index("warpgroup")
+        scoring, mixing, filling = TUNE["registers"]
+
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            plgpu.set_max_registers(scoring, action="increase")
+            scorer = _Scorer(items, scale, sink, norm_eps, q_rope, log_totals[0] if log_totals else None)
+            items.each(scorer.work, Ring.start(base))
+
+        @pl.when((warpgroup == 1) | (warpgroup == 2))
+        def _() -> None:
+            plgpu.set_max_registers(mixing, action="increase")
+            items.each(_Mixer(items, warpgroup - 1, out_rope, out).work, Ring.start(base))
+
+        @pl.when(warpgroup == 3)
+        def _() -> None:
+            plgpu.set_max_registers(filling, action="decrease")
+            sm90_fill.fill(items, q, sources, jax.tree.leaves((q_rope, out_rope)), Ring.start(base, phases=0b111))
+
+    out_types = [jax.ShapeDtypeStruct((splits, tokens, heads, DIM), q.dtype)]
+    if splits > 1:
+        out_types.append(jax.ShapeDtypeStruct((splits, tokens, items.head_blocks * HEADS), jnp.float32))
+    out, *log_totals = launch(
+        sparse_attention_pipelined,
+        q,
+        list(sources),
+        sink,
+        q_rope,
+        out_rope,
+        out_type=out_types,
+        blocks=items.blocks,
+        warpgroups=4,
+        scratch_types=[sm90_ring.scratch()],
+        approx_math=True,
+    )
+    return Merge(out, *log_totals) if log_totals else out[0]

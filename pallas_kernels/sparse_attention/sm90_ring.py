@@ -1,0 +1,167 @@
+"""The three tiles of shared memory through which `sm90_pipelined` passes queries, rows and results."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import simt
+
+HEADS = 64
+DIM = 512
+# In bytes. Eight rows of 64 channels make a swizzled column, and a tile has 64 rows.
+COLUMN = 1024
+EIGHT_ROWS = DIM // 64 * COLUMN
+TILE = 8 * EIGHT_ROWS
+# A half-width tile follows the ring: the queries' channels for which registers have no room, and the probabilities.
+SPARE = 3 * TILE
+SPARE_EIGHT_ROWS = EIGHT_ROWS // 2
+SPARE_COLUMNS = 3
+PROBS = SPARE + SPARE_COLUMNS * COLUMN
+
+# Each tile's notes.
+NOTES = SPARE + TILE // 2
+DECAY = 0  # By head, what its output is multiplied by before this step,
+FINAL = 256  # and after the item's last.
+MASK = 512  # A bit for each real row.
+IS_LAST = 520
+FILLED = 528
+FREE = 536
+NOTES_BYTES = 544
+
+PROBS_FILLED = NOTES + 3 * NOTES_BYTES
+PROBS_FREE = PROBS_FILLED + 8
+PROBS_PHASE = 3
+
+
+def scratch() -> Any:
+    return plgpu.SMEM((PROBS_FREE // 4 + 2,), jnp.int32)
+
+
+def lane() -> Array:
+    return simt.thread_id() & 31
+
+
+def warp() -> Array:
+    return simt.thread_id() >> 5 & 3
+
+
+def init_barriers(base: Array) -> None:
+    """Warps arrive, and at `FILLED` so do the threads that copy."""
+    arrivals = {PROBS_FILLED: 4, PROBS_FREE: 8}
+    for notes in range(NOTES, PROBS_FILLED, NOTES_BYTES):
+        arrivals |= {notes + FILLED: 4 + simt.WARPGROUP, notes + FREE: 8}
+    text = "".join(f"@$1 mbarrier.init.shared.b64 [$0+{at}], {count}; " for at, count in arrivals.items())
+    simt.ptx(text, base, simt.thread_id() == 0)
+    simt.sync_block()
+
+
+def arrive(barrier: Array, where: Array | bool = True, count: int = 1) -> None:
+    """Once for the warp."""
+    simt.ptx(f"bar.warp.sync -1; @$1 mbarrier.arrive.shared.b64 _, [$0], {count};", barrier, (lane() == 0) & where)
+
+
+def _wait(barrier: Array, phase: Array) -> None:
+    text = ".reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra again;"
+    simt.ptx(text, barrier, phase)
+
+
+def in_any_lane(test: Array) -> Array:
+    """It also shows the compiler that a branch is the whole warp's."""
+    return simt.ptx("vote.sync.any.pred $0, $1, -1;", test, out=(jnp.bool_,))[0]
+
+
+def fragment_offset(eight_rows: int = EIGHT_ROWS) -> Array:
+    """The thread's address for `ldmatrix` or `stmatrix` of a tile's first 16 channels. XOR 32 moves it 16 on."""
+    return simt.swizzled_offset(16 * warp() + (lane() & 15), lane() >> 4, eight_rows // 8)
+
+
+def descriptor(name: str, operand: int, offset: int, eight_rows: int = EIGHT_ROWS) -> str:
+    """PTX that describes the matrix `offset` bytes after an operand, which is an address over 16, to `wgmma`."""
+    low = (offset >> 4) + (COLUMN >> 4 << 16)
+    high = (1 << 30) + (eight_rows >> 4)
+    return f"add.s32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high}}}; "
+
+
+def vector(name: str, first: int, count: int) -> str:
+    return "{" + ", ".join(f"{name}{first + i}" for i in range(count)) + "}"
+
+
+class Ring(NamedTuple):
+    """Where a warpgroup is in the order of tiles, which all three kinds follow."""
+
+    base: Array
+    slot: Array
+    stride: Array  # 1 or 2.
+    phases: Array  # A bit for each tile, of the barrier on which this warpgroup waits.
+
+    @staticmethod
+    def start(base: Array, phases: int = 0) -> "Ring":
+        return Ring(base, jnp.int32(0), jnp.int32(1), jnp.int32(phases))
+
+    @property
+    def tile(self) -> Array:
+        return self.base + self.slot * TILE
+
+    def note(self, at: int) -> Array:
+        return self.base + self.slot * NOTES_BYTES + (NOTES + at)
+
+    def wait(self, barrier: int) -> None:
+        _wait(self.note(barrier), self.phases >> self.slot & 1)
+
+    def wait_for_probs(self, barrier: int) -> None:
+        _wait(self.base + barrier, self.phases >> PROBS_PHASE & 1)
+
+    def after_probs(self) -> "Ring":
+        return self._replace(phases=self.phases ^ 1 << PROBS_PHASE)
+
+    def has_passed(self, barrier: int) -> Array:
+        text = "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;"
+        return simt.ptx(text, self.note(barrier), self.phases >> self.slot & 1, out=(jnp.bool_,))[0]
+
+    def next(self) -> "Ring":
+        slot = self.slot + self.stride
+        return Ring(self.base, lax.select(slot >= 3, slot - 3, slot), self.stride, self.phases ^ 1 << self.slot)
+
+    def after_queries(self) -> "Ring":
+        """Their tile is free sooner than the one before it, which stages a result. So the order turns round."""
+        return self.next()._replace(stride=3 - self.stride)
+
+
+class Item(NamedTuple):
+    token: Array
+    first_head: Array
+    split: Array
+
+
+@dataclass(frozen=True)
+class Items:
+    """Up to 64 heads of one token, over a share of its rows. Block b takes items b, b + blocks, ..."""
+
+    tokens: int
+    heads: int
+    splits: int
+    blocks: int
+
+    @property
+    def head_blocks(self) -> int:
+        return -(-self.heads // HEADS)
+
+    def __len__(self) -> int:
+        return self.tokens * self.head_blocks * self.splits
+
+    def __getitem__(self, index: Array) -> Item:
+        rest = lax.div(index, self.head_blocks)
+        return Item(lax.div(rest, self.splits), lax.rem(index, self.head_blocks) * HEADS, lax.rem(rest, self.splits))
+
+    def each(self, work: Any, ring: Ring) -> Ring:
+        """`work(index, ring)` returns the ring."""
+
+        def one(state: tuple) -> tuple:
+            index, *place = state
+            return index + self.blocks, *work(index, Ring(ring.base, *place))[1:]
+
+        first = lax.axis_index("block"), *ring[1:]
+        return Ring(ring.base, *lax.while_loop(lambda state: state[0] < len(self), one, first)[1:])
