@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
 from pallas_kernels import kda
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.two_level import Blocks
 
 type Layer = Callable[[Any, "AttentionBackend"], Any]
@@ -115,7 +115,7 @@ class AttentionBackend(ABC):
     @abstractmethod
     def attend(
         self,
-        q: Float[Array, "tokens heads dim"],
+        q: Rows,
         *,
         scale: float,
         value_dim: int,
@@ -123,8 +123,10 @@ class AttentionBackend(ABC):
         selection: Int[Array, "tokens k"] | None = None,
         window: tuple[Cache[SlidingWindow], Rows] | None = None,
         sink: Any = None,
+        out_rope: Rotate | None = None,
     ) -> Rows:
         """One softmax over the selected `entries` (all visible ones with no selection) and a sliding window.
 
         `window` is the window's cache and this step's new rows, which are kept. `sink` has a logit for each head.
+        `q` is [tokens, heads, dim]. Its last steps, and `out_rope` on the result, may be done by attention's kernel.
         """

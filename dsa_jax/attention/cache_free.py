@@ -19,7 +19,7 @@ from pallas_kernels.common.arrays import contract, pad_to, round_up
 from pallas_kernels.common.stacks import read
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, IndexKeys, Plain, hadamard, quantise
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.two_level import Blocks
 from pallas_kernels.two_level.reference import best_blocks, in_blocks
 
@@ -96,7 +96,7 @@ class CacheFreeAttention(AttentionBackend):
 
     def attend(
         self,
-        q: Float[Array, "tokens heads dim"],
+        q: Rows,
         *,
         scale: float,
         value_dim: int,
@@ -104,6 +104,7 @@ class CacheFreeAttention(AttentionBackend):
         selection: Any = None,
         window: tuple[Cache[SlidingWindow], Rows] | None = None,
         sink: Any = None,
+        out_rope: Rotate | None = None,
     ) -> Rows:
         if sink is not None:
             sink = read(sink)
@@ -111,7 +112,8 @@ class CacheFreeAttention(AttentionBackend):
         if window is not None:
             cache, new = window
             recent = rounded(new.array(), cache.kind.format), cache.kind.lookback
-        return Rows(self._mix(q, recent, entries, selection, sink, scale, value_dim), self.backend)
+        mixed = self._mix(q.array(), recent, entries, selection, sink, scale, value_dim)
+        return Rows(mixed, self.backend).then(out_rope)
 
     def _mix(
         self, q: Array, recent: Any, entries: Cache[Paged] | None, selection: Selection | None, *softmax: Any

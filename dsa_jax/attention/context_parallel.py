@@ -13,7 +13,7 @@ from dsa_jax.distributed.mesh import ContextMode
 from dsa_jax.kv_cache.specs import Cache, Paged
 from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.stacks import read
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.sparse_attention import Source
 
 
@@ -55,12 +55,13 @@ class ContextParallelAttention(PagedAttention):
         own, candidates = super().select_two_level(cache, q, self._own(weights), *rest)
         return collectives.all_gather(own, "heads")[self._unshard], candidates
 
-    def _attend(self, q: Array, sources: list[Source], scale: float, value_dim: int, sink: Any) -> Rows:
-        q = collectives.all_to_all(q[self._shard], "heads", split=0, join=1)
+    def _attend(self, q: Rows, sources: list[Source], out_rope: Rotate | None, sink: Any, **options: Any) -> Rows:
+        own = collectives.all_to_all(q.array()[self._shard], "heads", split=0, join=1)
         if sink is not None:
             sink = collectives.all_gather(read(sink), "heads")
-        mixed = super()._attend(q, sources, scale, value_dim, sink).array()
-        return Rows(collectives.all_to_all(mixed, "heads", split=1, join=0)[self._unshard], self.backend)
+        mixed = super()._attend(Rows(own, self.backend), sources, None, sink, **options).array()
+        mixed = collectives.all_to_all(mixed, "heads", split=1, join=0)[self._unshard]
+        return Rows(mixed, self.backend).then(out_rope)
 
     def _own(self, per_token: Array) -> Array:
         return per_token[self._own_tokens]

@@ -20,7 +20,7 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import IndexKeys, Stored, put
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.gather import IndexerPath, plan_gather
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
 from pallas_kernels.two_level import Blocks, select_two_level
@@ -151,7 +151,7 @@ class PagedAttention(AttentionBackend):
 
     def attend(
         self,
-        q: Float[Array, "tokens heads dim"],
+        q: Rows,
         *,
         scale: float,
         value_dim: int,
@@ -159,6 +159,7 @@ class PagedAttention(AttentionBackend):
         selection: Int[Array, "tokens k"] | None = None,
         window: tuple[Cache[SlidingWindow], Rows] | None = None,
         sink: Any = None,
+        out_rope: Rotate | None = None,
     ) -> Rows:
         sources = []
         if window is not None:
@@ -168,7 +169,7 @@ class PagedAttention(AttentionBackend):
             selection = self._own(selection)
         if entries is not None:
             sources.append(self._paged_source(entries, selection))
-        return self._attend(q, sources, scale, value_dim, sink)
+        return self._attend(q, sources, out_rope, sink, scale=scale, value_dim=value_dim)
 
     def _paged_source(self, cache: Cache[Paged], selection: Array | None) -> Source:
         kind = cache.kind
@@ -178,8 +179,8 @@ class PagedAttention(AttentionBackend):
             selection, lengths = pools.token_numbers(selection, self.queries.positions, kind.pool)
         return Source(rows, kind.format, selection, lengths, self._query_pages(cache))
 
-    def _attend(self, q: Array, sources: list[Source], scale: float, value_dim: int, sink: Any) -> Rows:
-        return attend_rows(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+    def _attend(self, q: Rows, sources: list[Source], out_rope: Rotate | None, sink: Any, **options: Any) -> Rows:
+        return attend_rows(q, sources, out_rope=out_rope, sink=sink, backend=self.backend, **options)
 
     def _own(self, per_token: Array) -> Array:
         """The rows that belong to `queries`."""

@@ -21,7 +21,7 @@ from dsa_jax.distributed import collectives
 from dsa_jax.kv_cache.specs import PAGE_SIZE, Cache, Paged, SlidingWindow
 from pallas_kernels.common.arrays import contract, pad_to
 from pallas_kernels.formats import IndexKeys, Stored, as_values, take
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.scaled_rows import Fp4Keys
 from pallas_kernels.sparse_attention.source import Source, sink_logits
 from pallas_kernels.two_level import Blocks
@@ -97,7 +97,7 @@ class SelectorAttention(PagedAttention):
 
     def attend(
         self,
-        q: Float[Array, "tokens heads dim"],
+        q: Rows,
         *,
         scale: float,
         value_dim: int,
@@ -105,9 +105,18 @@ class SelectorAttention(PagedAttention):
         selection: Any = None,
         window: tuple[Cache[SlidingWindow], Rows] | None = None,
         sink: Any = None,
+        out_rope: Rotate | None = None,
     ) -> Rows:
         if selection is None or entries is None:
-            return super().attend(q, scale=scale, value_dim=value_dim, entries=entries, window=window, sink=sink)
+            return super().attend(
+                q, scale=scale, value_dim=value_dim, entries=entries, window=window, sink=sink, out_rope=out_rope
+            )
+        mixed = self._attend_selected(q.array(), scale, value_dim, entries, selection, window, sink)
+        return Rows(mixed, self.backend).then(out_rope)
+
+    def _attend_selected(
+        self, q: Array, scale: float, value_dim: int, entries: Cache[Paged], selection: Any, window: Any, sink: Any
+    ) -> Array:
         recent = self._window_source(*window) if window else None
         softmax = partial(_softmax, sinks=sink_logits(sink, q.shape[1]), scale=scale, value_dim=value_dim)
         one_tile = partial(self._attend_tile, q, entries, selection, recent, softmax)
@@ -126,7 +135,7 @@ class SelectorAttention(PagedAttention):
         mixed, selection.chosen = lax.switch(too_short.sum(), branches, empty)
         self.selections[self.layer] = selection.chosen
         self._previous = selection
-        return Rows(mixed, self.backend)
+        return mixed
 
     def _over_tiles(self, one_tile: Callable[[_Tile], tuple], pages: int, scores_each: int, results: tuple) -> tuple:
         batch = self.batch

@@ -65,17 +65,17 @@ class WindowAttention(nnx.Module):
         if self.norms_query_heads:
             q = q.then(Norm(None, self.config.eps))
         mixed = state.attend(
-            q.then(rotation_at_tokens(state, self.rope)).array(),
+            q.then(rotation_at_tokens(state, self.rope)),
             window=(self.window, self.window_rows(x, state)),
             entries=entries,
             selection=selection,
             sink=self.sink.get_value(),
             scale=dim**-0.5,
             value_dim=dim,
+            # Values are the rotated keys, so undoing the query's rotation leaves only relative positions.
+            out_rope=rotation_at_tokens(state, self.rope, inverse=True),
         )
-        # Values are the rotated keys, so undoing the query's rotation leaves only relative positions.
-        values = mixed.then(rotation_at_tokens(state, self.rope, inverse=True)).array()
-        low_rank = self.o_a_proj(Input(Rows(values.reshape(tokens, -1), backend)))
+        low_rank = self.o_a_proj(Input(Rows(mixed.array().reshape(tokens, -1), backend)))
         return self.o_b_proj(Input(Rows(low_rank, backend)))
 
 

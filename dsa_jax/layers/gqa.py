@@ -57,7 +57,7 @@ class GroupedQueryAttention(nnx.Module):
         is_own_key = kv_heads + kv_head[:, None] == jnp.arange(2 * kv_heads)
         wide_q = jnp.where(is_own_key[..., None], q[:, :, None], 0)
         mixed = state.attend(
-            wide_q.reshape(tokens, heads, -1),
+            Rows(wide_q.reshape(tokens, heads, -1), state.backend),
             entries=self.kv,
             selection=state.selection if self.sparse else None,
             scale=self.head_dim**-0.5,

@@ -72,7 +72,7 @@ class Mla(nnx.Module):
         q_absorbed = contract("thn,hnc->thc", q_nope, k_up, x.dtype)
 
         mixed = state.attend(
-            with_rope(q_absorbed, q_rope),
+            Rows(with_rope(q_absorbed, q_rope), backend),
             entries=self.latents,
             selection=state.selection if config.indexer else None,
             scale=config.softmax_scale,

@@ -130,8 +130,8 @@ class _IndexerOnly(CacheFreeAttention):
     def _score(self, index: Index, _: Any) -> Selection:
         return Selection(index)
 
-    def attend(self, q: Array, *, value_dim: int, **_: Any) -> Rows:  # type: ignore[override]
-        return Rows(jnp.zeros((*q.shape[:2], value_dim), q.dtype), self.backend)
+    def attend(self, q: Rows, *, value_dim: int, **_: Any) -> Rows:  # type: ignore[override]
+        return Rows(jnp.zeros((*q.spec.shape[:2], value_dim), q.spec.dtype), self.backend)
 
 
 def index_loss(model: Model, tokens: Array, length: Array, taught: Mapping[int, Lesson]) -> Array:

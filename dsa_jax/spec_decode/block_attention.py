@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from dsa_jax.attention.paged import PagedAttention
 from dsa_jax.kv_cache.specs import Cache, SlidingWindow
-from pallas_kernels.rows import Rows
-from pallas_kernels.sparse_attention import Source, attend_rows
+from pallas_kernels.rows import Rotate, Rows
+from pallas_kernels.sparse_attention import Source
 
 
 class BlockAttention(PagedAttention):
@@ -16,12 +16,13 @@ class BlockAttention(PagedAttention):
 
     def attend(  # type: ignore[override]
         self,
-        q: Float[Array, "tokens heads dim"],
+        q: Rows,
         *,
         scale: float,
         value_dim: int,
         window: tuple[Cache[SlidingWindow], Rows],
         sink: Any = None,
+        out_rope: Rotate | None = None,
         **no_entries: None,
     ) -> Rows:
         cache, rows = window
@@ -31,7 +32,7 @@ class BlockAttention(PagedAttention):
         context_plan = self.per_step(("context", kind.lookback, kind.block_rows), lambda: self._context(kind))
         block_plan = self.per_step("block", self._block)
         sources = [Source(ring, kind.format, *context_plan), Source(block, kind.format, *block_plan)]
-        return attend_rows(q, sources, scale=scale, value_dim=value_dim, sink=sink, backend=self.backend)
+        return self._attend(q, sources, out_rope, sink, scale=scale, value_dim=value_dim)
 
     def _context(self, kind: SlidingWindow) -> tuple[Int[Array, "tokens lookback"], Int[Array, " tokens"]]:
         batch = self.batch

@@ -30,8 +30,8 @@ class Rows:
     backend: Backend
     steps: tuple[Step, ...] = ()
 
-    def then(self, *steps: Step) -> "Rows":
-        return Rows(self.start, self.backend, self.steps + steps)
+    def then(self, *steps: Step | None) -> "Rows":
+        return Rows(self.start, self.backend, self.steps + tuple(step for step in steps if step))
 
     @cached_property
     def spec(self) -> jax.ShapeDtypeStruct:

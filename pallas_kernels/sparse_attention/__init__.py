@@ -11,7 +11,7 @@ from pallas_kernels.common.arrays import as_int32, check_shapes
 from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Plain
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.sparse_attention import gradients
 from pallas_kernels.sparse_attention.implementations import ATTEND
 from pallas_kernels.sparse_attention.source import Source
@@ -58,25 +58,28 @@ def sparse_attention(
     return (out, jnp.where(lse < -1e29, -jnp.inf, lse)) if return_lse else out
 
 
-def attend(q: Float[Array, "tokens heads dim"], sources: Sequence[Source], **options: Any) -> Array:
+def attend(q: Float[Array, "tokens heads dim"] | Rows, sources: Sequence[Source], **options: Any) -> Array:
     return attend_rows(q, sources, **options).array()
 
 
 def attend_rows(
-    q: Float[Array, "tokens heads dim"],
+    q: Float[Array, "tokens heads dim"] | Rows,
     sources: Sequence[Source],
     *,
     scale: float,
     value_dim: int,
     sink: Float[Array, " heads"] | StackSlice | None = None,
+    out_rope: Rotate | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
 ) -> Rows:
-    """`sparse_attention` over several sources, paged or not and in any row format, under one softmax.
+    """`sparse_attention` over several sources, paged or not and in any row format, under one softmax; then `out_rope`.
 
     The GPU kernel may leave partial results, which are merged along with whatever is done to them next.
     """
     if sink is not None and not isinstance(sink, StackSlice):
         sink = jnp.asarray(sink, jnp.float32)
+    if isinstance(q, Rows):
+        q = q.array()
     found = ATTEND(q, sources, sink, float(scale), value_dim, backend=backend, interpret=interpret)
-    return Rows(found, "xla" if interpret else backend)
+    return Rows(found, "xla" if interpret else backend).then(out_rope)
