@@ -17,10 +17,10 @@ from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
 from pallas_kernels import kda
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import IndexKeys, Stored, put
+from pallas_kernels.formats import IndexKeys, Stored
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.gather import IndexerPath, plan_gather
-from pallas_kernels.rows import Rotate, Rows
+from pallas_kernels.rows import Rotate, Rows, ring
 from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
 from pallas_kernels.two_level import Blocks, select_two_level
@@ -234,23 +234,21 @@ class PagedAttention(AttentionBackend):
     def _slide(self, cache: Cache[SlidingWindow], rows: Rows, indices: Array) -> tuple[Stored, Array]:
         """Keeps `rows`. Returns an array to read from, and where the planned `indices` are in it."""
         layout = cache.kind.format
-        write = self._write_rows(cache, self._window_plan(cache)[0])
-        pool = self.caches[cache]
-        size = self.caches.layer_rows(cache)
+        write, _ = self._window_plan(cache)
+        block = cache.kind.block_rows
         layer = 0 if self._repeat is None else self._repeat
         if self.batch.decode:
-            self.caches[cache] = rows.put(layout, pool, write)
+            self.caches[cache] = rows.put(layout, self.caches[cache], self._write_rows(cache, write))
             if self._repeat is not None:
-                indices = jnp.where(indices < 0, -1, indices + layer * size)
+                indices = jnp.where(indices < 0, -1, indices + layer * self.caches.layer_rows(cache))
             return self.caches[cache], indices
 
-        # A chunk can be longer than the ring, so it reads the old rings joined with its own rows.
-        new = rows.encode(layout)
-        old = [lax.dynamic_slice_in_dim(part, layer * size, size) for part in pool]
-        joined = tuple(jnp.concatenate(pair) for pair in zip(old, new, strict=True))
-        # Unless the reading plainly comes before the writing, XLA copies the pool.
-        joined, pool = lax.optimization_barrier((joined, pool))
-        self.caches[cache] = put(pool, write, tuple(part[size:] for part in joined))
+        def plan() -> ring.Slide:
+            used = jnp.isin(jnp.arange(self.caches.slots), self.batch.slots)
+            return ring.Slide.of(write, jnp.repeat(used, block))
+
+        moves = self.per_step(("slide", block), plan)
+        joined, self.caches[cache] = ring.slide(rows, layout, self.caches[cache], layer, moves)
         if self.snapshots and cache.kind.in_snapshots:
             self.snapshots.take(cache, layer, self.batch, joined)
         return joined, indices

@@ -20,7 +20,9 @@ from pallas_kernels.checks.attention import (
     Queries,
     attention_case,
     paged_source,
+    rotated_attention_case,
     selection_case,
+    slide_case,
     top_k_case,
     window_source,
 )
@@ -136,9 +138,12 @@ def _attention(model: Model, queries: Queries) -> Iterator[NamedCase]:
             sources.append(window_source(queries, window.format, window.lookback))
         if kind:
             sources.append(paged_source(queries, _entries(kind), k))
+        if window:
+            normed = not isinstance(config, V41Config)
+            return rotated_attention_case(sources, heads, model.precision.dtype, normed=normed)
         dim = sources[0].format.dim
         value_dim = dim // LANES * LANES or dim  # A latent's RoPE channels are not values.
-        return attention_case(sources, heads, value_dim, model.precision.dtype, has_sink=bool(window), stacked=True)
+        return attention_case(sources, heads, value_dim, model.precision.dtype, has_sink=False)
 
     kinds = [kind for kind in _paged(model) if not isinstance(unwrapped(kind.format), IndexKeys | Fp4Keys)]
     for kind in kinds:
@@ -187,6 +192,7 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     yield NamedCase("rows", "merge of attention", partial(fused.merge_case, scale.requests))
     yield NamedCase("rows", "compressor's gates", partial(fused.gated_case, chunk))
     yield NamedCase("rows", "cache write", partial(fused.cache_write_case, chunk, Fp8Rows(fused.HEAD_DIM, 64, 64)))
+    yield NamedCase("rows", "sliding window", partial(slide_case, chunk, Fp8Rows(fused.HEAD_DIM, 64, 64), jnp.bfloat16))
     yield NamedCase("rows", "index key write", partial(fused.cache_write_case, chunk, IndexKeys(128, fp8=True)))
     yield NamedCase("few_rows_matmul", "three types", partial(fused.projections_case, FEW_ROWS, 1024))
     yield NamedCase("few_rows_matmul", "groups", partial(fused.grouped_projection_case, FEW_ROWS, 8))

@@ -16,6 +16,7 @@ from pallas_kernels.common.paging import Pages
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import FP8, Format, IndexKeys, as_values
 from pallas_kernels.indexer.gather import IndexerPath, plan_gather
+from pallas_kernels.rows import Norm, Rotate, Rows, ring
 from pallas_kernels.sparse_attention import Source, attend
 from pallas_kernels.topk import top_k
 
@@ -174,3 +175,41 @@ def attention_case(
     return Case(
         function, args, tolerance_for(dtype), reference=reference, sample=checked, bytes=moved, bf16_flops=flops
     )
+
+
+def rotated_attention_case(sources: list[Source], heads: int, dtype: DTypeLike, *, normed: bool) -> Case:
+    """As V4's layers attend: RoPE on the queries, after any norm, and its inverse on the result."""
+    dim = sources[0].format.dim
+    plain = attention_case(sources, heads, dim, dtype, has_sink=True, stacked=True)
+    angles = np.random.default_rng(0).uniform(0, 7, (len(sources[0].lengths), min(32, dim // 4))).astype(np.float32)
+    checked = plain.sample
+
+    def function(q: Array, sources: list[Source], sink: Any, cos: Array, sin: Array, *, backend: Backend) -> Array:
+        rope, inverse = (Rotate(cos, sign * sin, interleaved=True, first=False) for sign in (1, -1))
+        rows = Rows(q, backend).then(Norm(None, 1e-6) if normed else None, rope)
+        return attend(rows, sources, scale=dim**-0.5, value_dim=dim, sink=sink, out_rope=inverse, backend=backend)
+
+    def reference(q: Array, sources: list[Source], sink: Any, cos: Array, sin: Array) -> Array:
+        theirs = [_of_tokens(source, checked) for source in sources]
+        return function(q[checked].astype(jnp.float32), theirs, sink, cos[checked], sin[checked], backend="reference")
+
+    q, *others = plain.args
+    args = q * 3 if normed else q, *others, *jax.device_put((np.cos(angles), np.sin(angles)))
+    return replace(plain, function=function, args=args, reference=reference)
+
+
+def slide_case(tokens: int, layout: Format, dtype: DTypeLike, block: int = 8) -> Case:
+    """Of four rings in the second of two layers, one takes the chunk's last rows, one a single row, and one is unused."""
+    write = np.zeros(tokens, np.int32)
+    kept = min(block, tokens - 1)
+    write[-kept:] = 3 * block + (np.arange(kept) + 3) % block
+    write[0] = block + 2
+    used = np.repeat([False, True, False, True], block)
+
+    def function(x: Array, pool: Array, write: Array, layer: Array, *, backend: Backend) -> list[Array]:
+        (joined,), (pool,) = ring.slide(Rows(x, backend), layout, (pool,), layer, ring.Slide.of(write, used))
+        parts = joined[np.flatnonzero(used)], joined[len(used) :], pool[1:]
+        return [layout.decode((part,)) for part in parts]
+
+    args = normal(0, (tokens, layout.dim), dtype), _stored(1, 2 * len(used), layout), _integers(write), _integers(1)
+    return Case(function, args, tolerance_for(dtype), bytes=args[0].nbytes + tokens * layout.row_bytes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pallas_kernels.common.implementations import FusedOp, Implementation
@@ -51,17 +52,21 @@ class Rows:
             return QuantisedActivations(*fused)
         return QuantisedActivations.of(self._unfused(), ue8m0)
 
-    def encode(self, format: Format) -> Stored:
-        return self._fused(format) or format.encode(self._unfused())
+    def encode(self, format: Format, after: int = 0) -> Stored:
+        """`after` that many rows, which hold anything."""
+        if fused := self._fused(format, after=after):
+            return fused
+        stored = format.encode(self._unfused())
+        return tuple(jnp.pad(part, [(after, 0)] + [(0, 0)] * (part.ndim - 1)) for part in stored) if after else stored
 
     def put(self, format: Format, stored: Stored, rows: Int[Array, " tokens"]) -> Stored:
         """`formats.put` of the encoded vectors, where row 0 is the spare one."""
         return self._fused(format, (stored, rows)) or put(stored, rows, format.encode(self._unfused()))
 
-    def _fused(self, target: Target, into: tuple[Stored, Array] | None = None) -> Stored | None:
+    def _fused(self, target: Target, into: tuple[Stored, Array] | None = None, after: int = 0) -> Stored | None:
         chain = self.start, self.steps, self.spec, target
         kernel = CHAIN.kernel(*chain, backend=self.backend)
-        return kernel(*chain, into) if kernel else None
+        return kernel(*chain, into, after) if kernel else None
 
     def _unfused(self) -> Array:
         x = _begin(self.start)

@@ -218,13 +218,14 @@ class _Thread:
                 lanes.store(out[0].at[row], self.first, values, real)
 
 
-@partial(jax.jit, static_argnames=("spec", "target"))
+@partial(jax.jit, static_argnames=("spec", "target", "after"))
 def run(
     start: Start,
     steps: Sequence[Step],
     spec: ShapeDtypeStruct,
     target: Target,
     into: tuple[Stored, Array] | None = None,
+    after: int = 0,
 ) -> Stored:
     """`into` is arrays to update, and each token's row in them. A token whose row is 0 is skipped."""
     *vectors, dim = spec.shape
@@ -237,7 +238,7 @@ def run(
         vector = lax.axis_index("block") * (block // threads) + lax.div(simt.thread_id(), threads)
         lane = lax.rem(simt.thread_id(), threads)
         token = jnp.minimum(lax.div(vector, per_token), vectors[0] - 1)
-        row = rows[token] if into else token
+        row = rows[token] if into else after + token
         real = vector < vectors[0] * per_token
         first = (lax.rem(vector, per_token) * threads + lane) * width
         if span:
@@ -258,7 +259,9 @@ def run(
     if isinstance(target, Rounding):
         out_type = [ShapeDtypeStruct(spec.shape, FP8), ShapeDtypeStruct((dim // BLOCK, *vectors), jnp.float32)]
     elif target:
-        out_type = [ShapeDtypeStruct((*vectors, *part.shape), part.dtype) for part in target.parts]
+        out_type = [
+            ShapeDtypeStruct((after + vectors[0], *vectors[1:], *part.shape), part.dtype) for part in target.parts
+        ]
     names = [type(part).__name__ for part in ([start] if callable(start) else []) + [*steps] + [target] * bool(target)]
     results = launch(
         body,
