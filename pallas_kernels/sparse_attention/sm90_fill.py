@@ -22,7 +22,7 @@ from pallas_kernels.sparse_attention.sm90_ring import COLUMN, EIGHT_ROWS, HEADS,
 from pallas_kernels.sparse_attention.source import Source
 
 TURNS = range(4)
-TUNE = {"prefetch": True, "evict": True}
+TUNE = {"prefetch": True, "evict": True, "early": 0, "l2": False, "ahead": True, "gap": True, "batches": ((7, 0, 1, 2, 3), (4, 5, 6))}
 
 
 def _own_row() -> Array:
@@ -66,10 +66,9 @@ def _copy_plain(array: Ref, rows: Array, ring: Ring, once: bool = False) -> None
     simt.ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ring.note(sm90_ring.FILLED))
 
 
-def _load_staged(layout: Format, staging: Array, row: Array) -> tuple[Array, ...]:
+def _load_staged(layout: Format, staging: Array, skipped: Array) -> tuple[Array, ...]:
     pieces = sm90_widen.pieces(layout)
     count = sum(piece.words for piece in pieces)
-    skipped = 8 * (jnp.maximum(row, 0) & 1) if layout.row_bytes % 16 else 0
     text = ".reg .b32 byte, at; "
     first = 0
     for offset, stride, words in pieces:
@@ -82,17 +81,15 @@ def _load_staged(layout: Format, staging: Array, row: Array) -> tuple[Array, ...
     return simt.ptx(text, staging, lane() & 7, skipped, out=(jnp.int32,) * count)
 
 
-def _copy_quantised(source: Source, rows: Array, ring: Ring) -> None:
-    layout = source.format
+def _stage(source: Source, rows: Array, ring: Ring) -> None:
     for turn in TURNS:
-        _copy(source.rows, layout.row_bytes, _row_of_turn(rows, turn), _staging(ring.tile, turn) ^ 16 * (lane() & 7))
+        target = _staging(ring.tile, turn) ^ 16 * (lane() & 7)
+        _copy(source.rows, source.format.row_bytes, _row_of_turn(rows, turn), target)
         simt.ptx("cp.async.commit_group;")
-    for turn in TURNS:
-        row = _row_of_turn(rows, turn)
-        simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
-        loaded = _load_staged(layout, _staging(ring.tile, turn), row)
-        sm90_widen.store_row(layout, loaded, _target(ring.tile, turn), lane() & 7)
-    simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", ring.note(sm90_ring.FILLED))
+
+
+def is_shrunk(sources: Sequence[Source]) -> bool:
+    return not any(isinstance(source.format, Plain) for source in sources)
 
 
 def _in_request(source: Source, token: Array) -> Source:
@@ -128,18 +125,68 @@ def _prefetch(array: Ref, first: Any, size: int) -> None:
 def fill(items: Items, q: Ref, sources: Sequence[Source], tables: Sequence[Ref], ring: Ring) -> None:
     """`tables` have a row for each token, which other warpgroups will read."""
 
-    def step(source: Source, token: Array, last: Array, i: Array, carry: tuple) -> tuple:
-        rows, entries, *place = carry
+    def step(source: Source, token: Array, last: Array, bound: Array, i: Array, carry: tuple) -> tuple:
+        rows, entries, is_staged, *place = carry
         here = Ring(ring.base, *place)
         # A row number takes two loads, so each is made a step before its use.
         next_rows = start_row(source, token, entries)
         next_entries = start_entry(source, token, (i + 2) * ROWS + _own_row())
-        _claim(here, rows, i == last)
         if isinstance(source.format, Plain):
+            sm90_ring.mark(0)
+            _claim(here, rows, i == last)
+            sm90_ring.mark(1)
             _copy_plain(source.rows, rows, here)
+            sm90_ring.mark(4)
+            return next_rows(), next_entries(), is_staged, *here.next()[1:]
+
+        def stage(rows: Array, ring: Ring, i: Array) -> None:
+            _claim(ring, rows, i == last)
+            _stage(source, rows, ring)
+
+        sm90_ring.mark(0)
+        if TUNE["early"]:
+            pl.when(~is_staged)(partial(stage, rows, here, i))
         else:
-            _copy_quantised(source, rows, here)
-        return next_rows(), next_entries(), *here.next()[1:]
+            _claim(here, rows, i == last)
+            sm90_ring.mark(1)
+            _stage(source, rows, here)
+        sm90_ring.mark(2)
+        odd_rows = simt.ptx("vote.sync.ballot.b32 $0, $1, -1;", rows & 1 == 1, out=(jnp.int32,))[0] << 3 >> (lane() >> 3)
+        layout = source.format
+
+        def load(turn: int) -> tuple[Array, ...]:
+            if not TUNE["early"] or turn <= TUNE["early"]:
+                simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
+            skipped = odd_rows >> 4 * turn & 8 if layout.row_bytes % 16 else 0
+            return _load_staged(layout, _staging(here.tile, turn), skipped)
+
+        loaded = load(0)
+        sm90_ring.mark(3)
+        for turn in TURNS:
+            if turn == (TUNE["early"] or 2):
+                rows = next_rows()
+            if turn == TUNE["early"] > 0:
+                simt.ptx("cp.async.wait_group 0;")
+                is_staged = sm90_ring.in_any_lane((i + 1 < bound) & here.next().has_passed(sm90_ring.FREE))
+                pl.when(is_staged)(partial(stage, rows, here.next(), i + 1))
+                if not TUNE["ahead"] or TUNE["gap"]:
+                    loaded = load(turn)
+            elif turn and not TUNE["ahead"]:
+                loaded = load(turn)
+            if turn == 2 and TUNE["l2"] and not TUNE["early"]:
+                for line in range(0, layout.row_bytes + 127, 256):
+                    offset = jnp.minimum(line + 8 * (lane() & 16), layout.row_bytes - 1)
+                    simt.prefetch(source.rows.at[rows], offset, rows >= 0)
+            for groups in TUNE["batches"]:
+                words = [sm90_widen.widen(layout, loaded, lane() & 7, g, is_shrunk(sources)) for g in groups]
+                simt.ptx("pmevent 0;")
+                if groups is TUNE["batches"][-1] and turn < 3 and TUNE["ahead"] and not (TUNE["gap"] and turn + 1 == TUNE["early"]):
+                    loaded = load(turn + 1)
+                for g, four in zip(groups, words):
+                    simt.store_shared(_target(here.tile, turn) + g * COLUMN, *four)
+        simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", here.note(sm90_ring.FILLED))
+        sm90_ring.mark(4)
+        return rows, next_entries(), is_staged, *here.next()[1:]
 
     def work(index: Array, ring: Ring) -> Ring:
         token, first_head, split = items[index]
@@ -156,7 +203,9 @@ def fill(items: Items, q: Ref, sources: Sequence[Source], tables: Sequence[Ref],
 
         head = first_head + _own_row()
         q_rows = jnp.where(head < items.heads, token * items.heads + head, -1)
+        sm90_ring.mark(5)
         _claim(ring, q_rows, False)
+        sm90_ring.mark(6)
         _copy_plain(q, q_rows, ring, once=TUNE["evict"])
         place = ring.after_queries()[1:]
         found = [(start_row(s, token, now())(), later()) for s, (now, later) in zip(sources, entries, strict=True)]
@@ -169,10 +218,11 @@ def fill(items: Items, q: Ref, sources: Sequence[Source], tables: Sequence[Ref],
                 heads = min(items.heads, HEADS) if items.heads < HEADS else items.heads % HEADS or HEADS
                 _prefetch(q, (ahead.token, ahead.first_head), 2 * heads * q.shape[2])
 
+        sm90_ring.mark(7)
         for n, source in enumerate(sources):
             stop = firsts[n] + steps
             bound = stop if source is sources[-1] else jnp.minimum(stop, source_steps[n])
-            place = lax.fori_loop(starts[n], bound, partial(step, _in_request(source, token), token, stop - 1), (*found[n], *place))[2:]
+            place = lax.fori_loop(starts[n], bound, partial(step, _in_request(source, token), token, stop - 1, bound), (*found[n], jnp.bool_(False), *place))[3:]
         return Ring(ring.base, *place)
 
     items.each(work, ring)

@@ -114,7 +114,8 @@ def move_step(source: Source, token: Array, step: Array, found: Found, claim: Ca
         _prefetch(source, later[0])
         claim()
         for values, target in zip(loaded, _targets(tile), strict=True):
-            sm90_widen.store_row(source.format, values, target, _thread()[1])
+            for group in range(source.format.dim // 64):
+                simt.store_shared(target + 1024 * group, *sm90_widen.widen(source.format, values, _thread()[1], group))
     _write_mask(rows, mask)
     simt.finish_copies()
     return Found([*later, [row() for row in new_rows]], [entry() for entry in new_entries])

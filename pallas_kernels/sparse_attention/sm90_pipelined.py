@@ -26,7 +26,7 @@ from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.rows import Merge, Rotate
-from pallas_kernels.sparse_attention import sm90_fill, sm90_ring
+from pallas_kernels.sparse_attention import sm90_fill, sm90_ring, sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
 from pallas_kernels.sparse_attention.sm90_ring import (
     COLUMN,
@@ -55,7 +55,7 @@ ROPE_DIM = 64
 REGISTERS = ".reg .b32 q<128>, probs<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
 FINISH = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-TUNE = {"announce": 24, "slack": 4.0, "hold": True, "fence": False, "registers": (152, 160, 40)}
+TUNE = {"announce": 24, "slack": 4.0, "marks": False, "hold": False, "fence": False, "registers": (144, 160, 48)}
 
 
 def _head() -> Array:
@@ -115,13 +115,16 @@ def _move_column(address: Array, words: str, first: int = 0, *, store: bool, bef
 class _Scorer:
     items: Items
     scale: float
+    unit: float  # What a 1 in a tile stands for.
     sink: Ref | None
     norm_eps: float | None
     rope: Rotate | None
     log_totals: Ref | None
 
     def load_queries(self, ring: Ring) -> None:
+        sm90_ring.mark(13)
         ring.wait(sm90_ring.FILLED)
+        sm90_ring.mark(14)
         for column in range(DIM // 64):
             _move_column(ring.tile + fragment_offset() + column * COLUMN, "q", 16 * column, store=False)
             if column < SPARE_COLUMNS:
@@ -162,13 +165,13 @@ class _Scorer:
     def begin(self, item: Item, ring: Ring) -> None:
         if self.rope:
             _load_angles(self.rope, item.token)
+        simt.ptx("".join(f"mov.f32 total{h}, 0.0; mov.f32 scale{h}, $0; " for h in range(2)), self.scale * LOG2_E)
+        self.load_queries(ring)
         # The sink is a first key, with no value. Each of a head's four threads has a share of the total.
         sinks = [jnp.float32(-jnp.inf)] * 2
         if self.sink is not None:
             heads = (jnp.minimum(item.first_head + _head() + 8 * h, self.items.heads - 1) for h in range(2))
             sinks = [self.sink[head].astype(jnp.float32) for head in heads]
-        simt.ptx("".join(f"mov.f32 total{h}, 0.0; mov.f32 scale{h}, $0; " for h in range(2)), self.scale * LOG2_E)
-        self.load_queries(ring)
         if self.norm_eps is not None:
             self.normalise()
         if self.rope:
@@ -176,7 +179,6 @@ class _Scorer:
         for h, sink in enumerate(sinks):
             peak = jnp.maximum(jnp.where(item.split == 0, sink * LOG2_E, -jnp.inf), -1e30)
             simt.ptx(f"mov.f32 peak{h}, $0; mov.f32 total{h}, 0.25;", peak)
-        simt.ptx("".join(f"mov.b32 probs{i}, 0; " for i in range(16)))
 
     def multiply(self, ring: Ring, depths: range) -> None:
         text = ".reg .b32 low; .reg .b64 a, b; "
@@ -231,7 +233,7 @@ class _Scorer:
         text = "".join(_over_quad("add", f"total{h}") for h in range(2))
         text += "mov.f32 $0, total0; mov.f32 $1, total1; mov.f32 $2, peak0; mov.f32 $3, peak1;"
         *totals, peak0, peak1 = simt.ptx(text, out=(jnp.float32,) * 4)
-        simt.store_shared(_by_head(last, sm90_ring.FINAL), *map(lanes.reciprocal, totals))
+        simt.store_shared(_by_head(last, sm90_ring.FINAL), *(self.unit * lanes.reciprocal(x) for x in totals))
         self.hand_over(last)
         if self.log_totals is not None:
             for h, (peak, total) in enumerate(zip((peak0, peak1), totals, strict=True)):
@@ -243,27 +245,33 @@ class _Scorer:
         def step(state: tuple) -> tuple:
             _, before, *place = state
             here = Ring(ring.base, *place)
+            sm90_ring.mark(8)
             # The last step's mixing should overlap this one's softmax, unless these rows are yet to come.
             is_late = ~in_any_lane(here.has_passed(sm90_ring.FILLED))
             if TUNE["announce"] < 0:
                 is_late = jnp.bool_(True)
             pl.when((before >= 0) & is_late)(partial(self.hand_over, here))
             here.wait(sm90_ring.FILLED)
+            sm90_ring.mark(9)
             simt.ptx("fence.proxy.async.shared::cta; " * TUNE["fence"] + "wgmma.fence.sync.aligned;")
             self.multiply(here, range(max(TUNE["announce"], 0)))
             if TUNE["announce"] >= 0:
                 pl.when((before >= 0) & ~is_late)(partial(self.hand_over, here))
             self.multiply(here, range(max(TUNE["announce"], 0), DIM // 16))
             simt.ptx(FINISH)
+            sm90_ring.mark(10)
             *real, is_last, _ = simt.load_shared(here.note(sm90_ring.MASK), *[jnp.int32] * 4)
             pl.when(in_any_lane(real[0] & real[1] != -1))(partial(self.mask, real))
             self.softmax(here)
             here = here.after_probs()
+            sm90_ring.mark(11)
             if not TUNE["hold"]:
                 self.store_probs(here)
+            sm90_ring.mark(12)
             return ~in_any_lane(is_last != 0), here.slot, *here.next()[1:]
 
         self.begin(self.items[index], ring)
+        sm90_ring.mark(15)
         first = jnp.bool_(True), jnp.int32(-1), *ring.after_queries()[1:]
         _, last, *place = lax.while_loop(lambda state: state[0], step, first)
         self.end(self.items[index], Ring(ring.base, last, *place[1:]))
@@ -313,6 +321,7 @@ class _Mixer:
             text += f"ld.shared.v4.b32 {vector('out', 4 * row, 4)}, [at+{row // 8 * EIGHT_ROWS + row % 8 * 128}]; "
         simt.ptx(text, self.values(last) + 2 * EIGHT_ROWS * warp() + COLUMN * (lane() >> 3) + 16 * (lane() & 7))
         arrive(last.note(sm90_ring.FREE))
+        sm90_ring.mark(20)
 
         head = item.first_head + 16 * warp()
         text = simt.address(0) + ".reg .pred real; "
@@ -326,19 +335,24 @@ class _Mixer:
     def work(self, index: Array, ring: Ring) -> Ring:
         def step(state: tuple) -> tuple:
             here = Ring(ring.base, *state[2:])
+            sm90_ring.mark(16)
             here.wait_for_probs(sm90_ring.PROBS_FILLED)
+            sm90_ring.mark(17)
             decays = simt.load_shared(_by_head(here, sm90_ring.DECAY), jnp.float32, jnp.float32)
             goes_on = in_any_lane(simt.load_shared(here.note(sm90_ring.IS_LAST), jnp.int32)[0] == 0)
             pl.when(in_any_lane(decays[0] * decays[1] != 1))(partial(self.rescale, decays))
             self.multiply(here)
             arrive(here.base + sm90_ring.PROBS_FREE)
+            sm90_ring.mark(18)
             arrive(here.note(sm90_ring.FREE), goes_on)
             return goes_on, here.slot, *here.after_probs().next()[1:]
 
         simt.ptx("".join(f"mov.f32 out{i}, 0.0; " for i in range(128)))
         first = jnp.bool_(True), jnp.int32(0), *ring.after_queries()[1:]
         _, last, *place = lax.while_loop(lambda state: state[0], step, first)
+        sm90_ring.mark(19)
         self.write(self.items[index], ring._replace(slot=last))
+        sm90_ring.mark(21)
         return Ring(ring.base, *place)
 
 
@@ -358,7 +372,9 @@ def launch_kernel(
     items = Items(tokens, heads, splits, min(whole * splits, multiprocessors()))
 
     def sparse_attention_pipelined(q: Ref, sources: Any, sink: Ref, q_rope: Any, out_rope: Any, *refs: Ref) -> None:
-        out, *log_totals, smem = refs
+        sm90_ring.MARKS[:] = refs[:1] * TUNE['marks']
+        out, *log_totals, smem = refs[TUNE['marks']:]
+        unit = 1 / sm90_widen.SHRINK if sm90_fill.is_shrunk(sources) else 1.0
         simt.ptx(f"}} {REGISTERS} {{")  # Outside the braces that would end their scope.
         base = simt.shared_address(smem)
         sm90_ring.init_barriers(base)
@@ -368,7 +384,7 @@ def launch_kernel(
         @pl.when(warpgroup == 0)
         def _() -> None:
             plgpu.set_max_registers(scoring, action="increase")
-            scorer = _Scorer(items, scale, sink, norm_eps, q_rope, log_totals[0] if log_totals else None)
+            scorer = _Scorer(items, scale * unit, unit, sink, norm_eps, q_rope, log_totals[0] if log_totals else None)
             items.each(scorer.work, Ring.start(base))
 
         @pl.when((warpgroup == 1) | (warpgroup == 2))
@@ -396,5 +412,8 @@ def launch_kernel(
         warpgroups=4,
         scratch_types=[sm90_ring.scratch()],
         approx_math=True,
+        in_place=[jnp.zeros(32, jnp.int32)] * TUNE['marks'],
     )
+    if TUNE['marks']:
+        return out
     return Merge(out, *log_totals) if log_totals else out[0]

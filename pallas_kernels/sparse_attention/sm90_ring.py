@@ -48,6 +48,15 @@ def warp() -> Array:
     return simt.thread_id() >> 5 & 3
 
 
+MARKS: list = []
+
+
+def mark(tag: int) -> None:
+    if MARKS:
+        text = f".reg .b32 c; mov.u32 c, %clock; @$1 red.global.add.u32 [$0+{4 * tag}], c;"
+        simt.ptx(text, MARKS[0], (lax.axis_index("block") == 0) & (simt.thread_id() == (384 if tag < 8 else 0 if tag < 16 else 256)))
+
+
 def init_barriers(base: Array) -> None:
     """Warps arrive, and at `FILLED` so do the threads that copy."""
     arrivals = {PROBS_FILLED: 4, PROBS_FREE: 8}

@@ -1,8 +1,9 @@
-"""Widens a quantised row to bfloat16 in swizzled shared memory. Each of 8 threads has a chunk of every 64 channels."""
+"""Widens a quantised row to bfloat16. Each of 8 threads has a chunk of every 64 channels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common import fp4, simt
@@ -10,7 +11,10 @@ from pallas_kernels.formats import Format, Fp8Rows
 from pallas_kernels.scaled_rows import Fp4Rows
 
 SCALED_DIM = 512  # Of V4.1's rows. Narrower ones are not aligned to 16 bytes.
+SHRINK_BITS = 64
+SHRINK = 2.0**-SHRINK_BITS
 PAIRS = [f"x{i}" for i in range(4)]
+TUNE = {}
 
 
 class Piece(NamedTuple):
@@ -33,56 +37,58 @@ def pieces(layout: Format) -> list[Piece]:
     return values + [Piece(start, 0, 4) for start in range(scales_offset, layout.row_bytes, 16)]
 
 
-def store_row(layout: Format, loaded: Sequence[Array], target: Array, chunk: Array) -> None:
-    """`loaded` is the words of the `pieces`, and `target` the address of the thread's first chunk."""
-    if isinstance(layout, Fp8Rows):
-        simt.ptx(_widen_fp8(layout, len(loaded) - 1), target, *loaded)
-    elif isinstance(layout, Fp4Rows):
-        simt.ptx(_widen_fp4(layout.dim // 64), target, _both_halves(chunk >> 1), *loaded)
-    else:
-        scale_bytes = _both_halves(chunk >> 2), _both_halves(2 + (chunk >> 2))
-        simt.ptx(_widen_mxfp8(layout.dim // 64), target, *scale_bytes, *loaded)
+def widen(layout: Format, loaded: Sequence[Array], chunk: Array, group: int, shrunk: bool = False) -> Sequence[Array]:
+    """The four words of the thread's chunk of channels `64 * group` on. `loaded` is the words of the `pieces`.
+
+    Moved into a bfloat16, a code is 2^120 or 2^126 too small, which a scale cannot always make up. So each value takes
+    two products, or one if the row may be `shrunk` by `SHRINK`.
+    """
+    groups = layout.dim // 64
+    if isinstance(layout, Fp4Rows):
+        return _run(_from_e2m1(shrunk), loaded[group], loaded[groups + group], _both_halves(chunk >> 1))
+    values = loaded[2 * group : 2 * group + 2]
+    if not isinstance(layout, Fp8Rows):
+        scale_byte = _both_halves(2 * (group % 2) + (chunk >> 2))
+        return _run(_from_e4m3(shrunk), *values, loaded[2 * groups + group // 2], scale_byte)
+    if 64 * group < layout.fp8_dim:
+        block = 64 * group // layout.block
+        return _run(_from_e4m3(shrunk), *values, loaded[block // 4 - 2], _both_halves(block % 4))
+    rope = loaded[2 * group : 2 * group + 4]
+    moves = "".join(f"mov.b32 {x}, ${4 + i}; " for i, x in enumerate(PAIRS))
+    return _run(moves + _times(PAIRS, -SHRINK_BITS), *rope) if shrunk else rope
 
 
-def _both_halves[T: Array | int](byte: T) -> T:
+def _run(text: str, *operands: Array | int) -> Sequence[Array]:
+    text = f".reg .b32 scale, unit, x<4>; {text}" + "".join(f"mov.b32 ${i}, {x}; " for i, x in enumerate(PAIRS))
+    return simt.ptx(text, *operands, out=(jnp.int32,) * 4)
+
+
+def _both_halves(byte: Array | int) -> Array | int:
     """For `prmt`: that byte of a word at the low end of each half, under zeros."""
-    return 0x4040 + 0x0101 * byte  # type: ignore[return-value]
+    return 0x4040 + 0x0101 * byte
 
 
-def _scale_and_store(group: int, unit: str) -> str:
-    text = "".join(f"mul.rn.bf16x2 {x}, {x}, {unit}; mul.rn.bf16x2 {x}, {x}, scale; " for x in PAIRS)
-    return text + f"st.shared.v4.b32 [$0+{1024 * group}], {{x0, x1, x2, x3}}; "
+def _times(pairs: Sequence[str], exponent: int) -> str:
+    power_of_two = (127 + exponent << 7) * 0x10001
+    return f"mov.b32 unit, {power_of_two}; " + "".join(f"mul.rn.bf16x2 {x}, {x}, unit; " for x in pairs)
 
 
-def _e4m3_group(group: int, values: int, scales: int, scale_byte: int | str) -> str:
-    """`values` is the first of two operands. The E8M0 scale is in operand `scales`."""
+def _scaled() -> str:
+    return "".join(f"mul.rn.bf16x2 {x}, {x}, scale; " for x in PAIRS)
+
+
+def _from_e4m3(shrunk: bool) -> str:
+    """From two words of values, a word of E8M0 scales, and `_both_halves` of the one to use."""
+    bias = (120 - SHRINK_BITS << 7) * 0x10001 if shrunk else 0
+    text = f"prmt.b32 scale, $6, 0, $7; mad.lo.u32 scale, scale, 128, {bias}; "
     # An E4M3 byte, moved to the low end of a bfloat16's exponent, is its value times 2^-120, subnormals included.
-    text = "{ .reg .b32 x<4>, scale, unit; mov.b32 unit, 0x7B807B80; "
-    text += f"prmt.b32 scale, ${scales}, 0, {scale_byte}; shl.b32 scale, scale, 7; "
     for i, x in enumerate(PAIRS):
-        text += f"prmt.b32 {x}, ${values + i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
+        text += f"prmt.b32 {x}, ${4 + i // 2}, 0, {'0xB3A2' if i % 2 else '0x9180'}; "
         text += f"shl.b32 {x}, {x}, 4; and.b32 {x}, {x}, 0x87F087F0; "
-    return text + _scale_and_store(group, "unit") + "} "
+    return text + ("" if shrunk else _times(PAIRS, 120)) + _scaled()
 
 
-def _widen_fp8(layout: Fp8Rows, scales: int) -> str:
-    groups = layout.fp8_dim // 64
-    text = ""
-    if layout.rope_dim:
-        text += f"st.shared.v4.b32 [$0+{1024 * groups}], {simt.registers(1 + 2 * groups, 4)}; "
-    for g in range(groups):
-        block = 64 * g // layout.block
-        text += _e4m3_group(g, 1 + 2 * g, scales + block // 4, _both_halves(block % 4))
-    return text
-
-
-def _widen_mxfp8(groups: int) -> str:
-    return "".join(_e4m3_group(g, 3 + 2 * g, 3 + 2 * groups + g // 2, f"${1 + g % 2}") for g in range(groups))
-
-
-def _widen_fp4(groups: int) -> str:
-    text = f".reg .b32 x<4>, scale, e4m3, e2m1; mov.b32 e4m3, 0x7B807B80; mov.b32 e2m1, {fp4.TO_VALUES}; "
-    for g in range(groups):
-        text += f"prmt.b32 scale, ${2 + groups + g}, 0, $1; shl.b32 scale, scale, 4; mul.rn.bf16x2 scale, scale, e4m3; "
-        text += fp4.widened(f"${2 + g}", PAIRS) + _scale_and_store(g, "e2m1")
-    return text
+def _from_e2m1(shrunk: bool) -> str:
+    """From one word of values, a word of E4M3 scales, and `_both_halves` of the one to use."""
+    text = "prmt.b32 scale, $5, 0, $6; shl.b32 scale, scale, 4; " + _times(["scale"], 120) + fp4.widened("$4", PAIRS)
+    return text + (_times(["scale"], 126 - SHRINK_BITS) if shrunk else _times(PAIRS, 126)) + _scaled()
