@@ -23,6 +23,7 @@ from pallas_kernels.indexer.gather import IndexerPath, plan_gather
 from pallas_kernels.rows import Rotate, Rows, ring
 from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
+from pallas_kernels.sparse_attention.unpacking import UNPACK, Unpacking
 from pallas_kernels.two_level import Blocks, select_two_level
 
 
@@ -168,7 +169,7 @@ class PagedAttention(AttentionBackend):
             self.selections[self.layer] = selection
             selection = self._own(selection)
         if entries is not None:
-            sources.append(self._paged_source(entries, selection))
+            sources += self._unpacked(entries, self._paged_source(entries, selection))
         return self._attend(q, sources, out_rope, sink, scale=scale, value_dim=value_dim)
 
     def _paged_source(self, cache: Cache[Paged], selection: Array | None) -> Source:
@@ -178,6 +179,18 @@ class PagedAttention(AttentionBackend):
         if selection is not None and kind.pool > 1:
             selection, lengths = pools.token_numbers(selection, self.queries.positions, kind.pool)
         return Source(rows, kind.format, selection, lengths, self._query_pages(cache))
+
+    def _unpacked(self, cache: Cache[Paged], source: Source) -> list[Source]:
+        kind = cache.kind
+        if self.batch.decode or not (unpack := UNPACK.kernel(kind.format, backend=self.backend)):
+            return [source]
+        plan = self.per_step(
+            ("unpacking", kind.ratio), lambda: Unpacking.of(self._pages(kind, self.queries), self._visible(kind))
+        )
+        if plan is None:
+            return [source]
+        pages = self._layer_pages(plan.pages) if cache.layers > 1 else plan.pages
+        return plan.split(source, unpack(source.rows, kind.format, kind.block_rows, pages, plan.used))
 
     def _attend(self, q: Rows, sources: list[Source], out_rope: Rotate | None, sink: Any, **options: Any) -> Rows:
         return attend_rows(q, sources, out_rope=out_rope, sink=sink, backend=self.backend, **options)

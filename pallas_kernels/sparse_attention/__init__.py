@@ -13,7 +13,7 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Plain
 from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.sparse_attention import gradients
-from pallas_kernels.sparse_attention.implementations import ATTEND
+from pallas_kernels.sparse_attention.implementations import ATTEND, ATTEND_ROTATED
 from pallas_kernels.sparse_attention.source import Source
 
 
@@ -79,7 +79,10 @@ def attend_rows(
     """
     if sink is not None and not isinstance(sink, StackSlice):
         sink = jnp.asarray(sink, jnp.float32)
+    others = sources, sink, float(scale), value_dim
     if isinstance(q, Rows):
+        if not interpret and (kernel := ATTEND_ROTATED.kernel(q, out_rope, *others, backend=backend)):
+            return Rows(kernel(q, out_rope, *others), backend)
         q = q.array()
-    found = ATTEND(q, sources, sink, float(scale), value_dim, backend=backend, interpret=interpret)
+    found = ATTEND(q, *others, backend=backend, interpret=interpret)
     return Rows(found, "xla" if interpret else backend).then(out_rope)

@@ -7,9 +7,9 @@ import jax
 from jax import Array
 
 from pallas_kernels.common.arrays import pad_to, round_up
-from pallas_kernels.common.implementations import Implementation, Op
+from pallas_kernels.common.implementations import FusedOp, Implementation, Op
 from pallas_kernels.rows import Rows
-from pallas_kernels.sparse_attention import reference, sm80, sm90, sm90_backward, tpu, xla
+from pallas_kernels.sparse_attention import reference, sm80, sm90, sm90_backward, sm90_pipelined, tpu, xla
 from pallas_kernels.sparse_attention.source import Source
 
 
@@ -34,11 +34,16 @@ def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
 
 ATTEND = Op(
     "sparse_attention",
+    Implementation("sm90", sm90_pipelined.attend, when=sm90_pipelined.suits),
     Implementation("sm90", sm90.attend, sm90.unsupported_reason, interpretable=True),
     Implementation("sm80", sm80.attend, sm90.unsupported_reason),
     Implementation("tpu", tpu.attend, tpu.unsupported_reason, interpretable=True),
     Implementation("xla", xla.attend),
     Implementation("reference", reference.attend),
+)
+# With the queries' norm and RoPE, and the result's RoPE.
+ATTEND_ROTATED = FusedOp(
+    "sparse_attention", Implementation("sm90", sm90_pipelined.attend_rotated, when=sm90_pipelined.suits_rotated)
 )
 ATTEND_WITH_LSE = Op(
     "sparse_attention",

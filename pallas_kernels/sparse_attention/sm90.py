@@ -23,9 +23,8 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.formats import Fp8Rows, Plain
+from pallas_kernels.formats import Plain
 from pallas_kernels.rows import Merge, Rows
-from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
 from pallas_kernels.sparse_attention import sm90_gather as gather
 from pallas_kernels.sparse_attention import sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
@@ -47,15 +46,9 @@ def unsupported_reason(
     if dim % 64 or dim > 576 or value_dim % 128:
         return f"rows of {dim} with values of {value_dim} are not multiples of 64 and 128, up to 576"
     for source in sources:
-        match source.format:
-            case Plain(dtype=dtype) if dtype == jnp.bfloat16:
-                pass
-            case Fp8Rows(rope_dim=0 | 64, block=64 | 128):
-                pass
-            case MxFp8Rows(dim=sm90_widen.SCALED_DIM) | Fp4Rows(dim=sm90_widen.SCALED_DIM):
-                pass
-            case other:
-                return f"it cannot read rows stored as {other}"
+        layout = source.format
+        if not (isinstance(layout, Plain) and layout.dtype == jnp.bfloat16) and not sm90_widen.can_widen(layout):
+            return f"it cannot read rows stored as {layout}"
     return None
 
 

@@ -4,8 +4,7 @@ A warp has 16 rows of a tile. Each lane looks one of them up, and eight lanes co
 row lands as it is in the first of its own columns, and is widened in place.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +16,12 @@ from pallas_kernels.common import simt
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import Format, Plain
 from pallas_kernels.sparse_attention import sm90_ring, sm90_widen
-from pallas_kernels.sparse_attention.sm90_gather import ROWS, start_entry, start_row
+from pallas_kernels.sparse_attention.sm90_lookup import Lookup
 from pallas_kernels.sparse_attention.sm90_ring import COLUMN, EIGHT_ROWS, HEADS, Items, Ring, lane, warp
 from pallas_kernels.sparse_attention.source import Source
 
 TURNS = range(4)
-TUNE = {"prefetch": True, "evict": True, "early": 0, "l2": False, "ahead": True, "gap": True, "batches": ((7, 0, 1, 2, 3), (4, 5, 6))}
+TUNE = {"prefetch": True, "evict": True, "early": 0, "l2": False, "ahead": False, "batches": ((7, 0, 1, 2), (3, 4, 5, 6))}
 
 
 def _own_row() -> Array:
@@ -92,21 +91,6 @@ def is_shrunk(sources: Sequence[Source]) -> bool:
     return not any(isinstance(source.format, Plain) for source in sources)
 
 
-def _in_request(source: Source, token: Array) -> Source:
-    """So that its request is looked up once."""
-    if source.pages is None:
-        return source
-    return replace(source, pages=replace(source.pages, requests=_Same(source.pages.requests[token])))
-
-
-class _Same:
-    def __init__(self, value):
-        self.value = value
-
-    def __getitem__(self, _):
-        return self.value
-
-
 def _claim(ring: Ring, rows: Array, is_last: Array | bool) -> None:
     ring.wait(sm90_ring.FREE)
     text = ".reg .b32 real; vote.sync.ballot.b32 real, $0, -1; @$1 st.shared.u16 [$2], real; @$1 st.shared.b32 [$3], $4;"
@@ -122,84 +106,97 @@ def _prefetch(array: Ref, first: Any, size: int) -> None:
         simt.prefetch(array.at[first], offset, offset < size)
 
 
+def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool, midway: Callable[[], Any]) -> Any:
+    odd_rows = simt.ptx("vote.sync.ballot.b32 $0, $1, -1;", rows & 1 == 1, out=(jnp.int32,))[0] << 3 >> (lane() >> 3)
+    early = TUNE["early"]
+
+    def load(turn: int) -> tuple[Array, ...]:
+        if not early or turn < early:
+            simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
+        skipped = odd_rows >> 4 * turn & 8 if layout.row_bytes % 16 else 0
+        return _load_staged(layout, _staging(ring.tile, turn), skipped)
+
+    loaded = None
+    for turn in TURNS:
+        if turn == (early or 2):
+            if early:
+                simt.ptx("cp.async.wait_group 0;")
+            result = midway()
+        loaded = loaded or load(turn)
+        if turn == 0:
+            sm90_ring.mark(3)
+        for groups in TUNE["batches"]:
+            words = [sm90_widen.widen(layout, loaded, lane() & 7, g, shrunk) for g in groups]
+            # This keeps the compiler from making each store's words in the last one's registers, which waits for it.
+            simt.ptx("pmevent 0;")
+            if groups is TUNE["batches"][-1]:
+                loaded = load(turn + 1) if turn < 3 and TUNE["ahead"] and turn + 1 != early else None
+            for g, four in zip(groups, words, strict=True):
+                simt.store_shared(_target(ring.tile, turn) + g * COLUMN, *four)
+    simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", ring.note(sm90_ring.FILLED))
+    return result
+
+
 def fill(items: Items, q: Ref, sources: Sequence[Source], tables: Sequence[Ref], ring: Ring) -> None:
     """`tables` have a row for each token, which other warpgroups will read."""
+    formats = list(dict.fromkeys(source.format for source in sources))
 
-    def step(source: Source, token: Array, last: Array, bound: Array, i: Array, carry: tuple) -> tuple:
-        rows, entries, is_staged, *place = carry
+    def start(lookup: Lookup, step: Array, stop: Array, rows: Array, ring: Ring) -> None:
+        def copy(n: int) -> None:
+            if isinstance(sources[n].format, Plain):
+                _copy_plain(sources[n].rows, rows, ring)
+            else:
+                _stage(sources[n], rows, ring)
+
+        _claim(ring, rows, step == stop - 1)
+        if not TUNE["early"]:
+            sm90_ring.mark(1)
+        lookup.in_source(step, copy)
+
+    def one_step(lookup: Lookup, stop: Array, step: Array, carry: tuple) -> tuple:
+        rows, entries, has_started, *place = carry
         here = Ring(ring.base, *place)
-        # A row number takes two loads, so each is made a step before its use.
-        next_rows = start_row(source, token, entries)
-        next_entries = start_entry(source, token, (i + 2) * ROWS + _own_row())
-        if isinstance(source.format, Plain):
-            sm90_ring.mark(0)
-            _claim(here, rows, i == last)
-            sm90_ring.mark(1)
-            _copy_plain(source.rows, rows, here)
-            sm90_ring.mark(4)
-            return next_rows(), next_entries(), is_staged, *here.next()[1:]
-
-        def stage(rows: Array, ring: Ring, i: Array) -> None:
-            _claim(ring, rows, i == last)
-            _stage(source, rows, ring)
-
+        next_rows = lookup.start_row(step + 1, entries)
+        entries = lookup.entry(step + 2)
         sm90_ring.mark(0)
-        if TUNE["early"]:
-            pl.when(~is_staged)(partial(stage, rows, here, i))
-        else:
-            _claim(here, rows, i == last)
-            sm90_ring.mark(1)
-            _stage(source, rows, here)
+        pl.when(~has_started if TUNE["early"] else True)(partial(start, lookup, step, stop, rows, here))
         sm90_ring.mark(2)
-        odd_rows = simt.ptx("vote.sync.ballot.b32 $0, $1, -1;", rows & 1 == 1, out=(jnp.int32,))[0] << 3 >> (lane() >> 3)
-        layout = source.format
 
-        def load(turn: int) -> tuple[Array, ...]:
-            if not TUNE["early"] or turn <= TUNE["early"]:
-                simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
-            skipped = odd_rows >> 4 * turn & 8 if layout.row_bytes % 16 else 0
-            return _load_staged(layout, _staging(here.tile, turn), skipped)
+        def midway() -> tuple[Array, Array]:
+            rows = next_rows()
+            if not TUNE["early"]:
 
-        loaded = load(0)
-        sm90_ring.mark(3)
-        for turn in TURNS:
-            if turn == (TUNE["early"] or 2):
-                rows = next_rows()
-            if turn == TUNE["early"] > 0:
-                simt.ptx("cp.async.wait_group 0;")
-                is_staged = sm90_ring.in_any_lane((i + 1 < bound) & here.next().has_passed(sm90_ring.FREE))
-                pl.when(is_staged)(partial(stage, rows, here.next(), i + 1))
-                if not TUNE["ahead"] or TUNE["gap"]:
-                    loaded = load(turn)
-            elif turn and not TUNE["ahead"]:
-                loaded = load(turn)
-            if turn == 2 and TUNE["l2"] and not TUNE["early"]:
-                for line in range(0, layout.row_bytes + 127, 256):
-                    offset = jnp.minimum(line + 8 * (lane() & 16), layout.row_bytes - 1)
-                    simt.prefetch(source.rows.at[rows], offset, rows >= 0)
-            for groups in TUNE["batches"]:
-                words = [sm90_widen.widen(layout, loaded, lane() & 7, g, is_shrunk(sources)) for g in groups]
-                simt.ptx("pmevent 0;")
-                if groups is TUNE["batches"][-1] and turn < 3 and TUNE["ahead"] and not (TUNE["gap"] and turn + 1 == TUNE["early"]):
-                    loaded = load(turn + 1)
-                for g, four in zip(groups, words):
-                    simt.store_shared(_target(here.tile, turn) + g * COLUMN, *four)
-        simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", here.note(sm90_ring.FILLED))
+                def prefetch(n: int) -> None:
+                    size = sources[n].format.row_bytes
+                    for line in range(0, size + 127, 256):
+                        offset = jnp.minimum(line + 8 * (lane() & 16), size - 1)
+                        simt.prefetch(sources[n].rows.at[rows], offset, rows >= 0)
+
+                if TUNE["l2"]:
+                    lookup.in_source(step + 1, prefetch)
+                return rows, has_started
+            can_start = sm90_ring.in_any_lane((step + 1 < stop) & here.next().has_passed(sm90_ring.FREE))
+            pl.when(can_start)(partial(start, lookup, step + 1, stop, rows, here.next()))
+            return rows, can_start
+
+        def finish(layout: Format) -> tuple[Array, Array]:
+            if isinstance(layout, Plain):
+                sm90_ring.mark(3)
+                return next_rows(), jnp.bool_(False)
+            return _widen(layout, rows, here, is_shrunk(sources), midway)
+
+        kinds = (jnp.where(lookup.source_at(step) == n, formats.index(s.format), 0) for n, s in enumerate(sources))
+        rows, has_started = lax.switch(sum(kinds), [partial(finish, layout) for layout in formats])
         sm90_ring.mark(4)
-        return rows, next_entries(), is_staged, *here.next()[1:]
+        return rows, entries, has_started, *here.next()[1:]
 
     def work(index: Array, ring: Ring) -> Ring:
         token, first_head, split = items[index]
-        source_steps = [lax.div(jnp.clip(s.lengths[token], 0, s.slots) + ROWS - 1, ROWS) for s in sources]
-        total = sum(source_steps[1:], source_steps[0])
-        each = lax.div(total + items.splits - 1, items.splits)
-        steps = jnp.maximum(jnp.minimum(each, total - split * each), 1)  # With nothing to read, one step of padding.
-        firsts = [split * each - sum(source_steps[:n]) for n in range(len(sources))]
-        starts = [jnp.maximum(first, 0) for first in firsts]
-        entries = [
-            [start_entry(source, token, (start + i) * ROWS + _own_row()) for i in range(2)]
-            for source, start in zip(sources, starts, strict=True)
-        ]
+        lookup = Lookup(sources, token, _own_row())
+        each = lax.div(lookup.steps + items.splits - 1, items.splits)
+        first = split * each
+        stop = jnp.maximum(jnp.minimum(first + each, lookup.steps), first + 1)  # With nothing to read, a step of padding.
+        entries = lookup.entry(first), lookup.entry(first + 1)
 
         head = first_head + _own_row()
         q_rows = jnp.where(head < items.heads, token * items.heads + head, -1)
@@ -207,23 +204,20 @@ def fill(items: Items, q: Ref, sources: Sequence[Source], tables: Sequence[Ref],
         _claim(ring, q_rows, False)
         sm90_ring.mark(6)
         _copy_plain(q, q_rows, ring, once=TUNE["evict"])
-        place = ring.after_queries()[1:]
-        found = [(start_row(s, token, now())(), later()) for s, (now, later) in zip(sources, entries, strict=True)]
+        rows = lookup.start_row(first, entries[0])
 
         if len(items) > items.blocks:
             ahead = items[jnp.minimum(index + items.blocks, len(items) - 1)]
             for table in *tables, *(source.indices for source in sources if source.indices is not None):
                 _prefetch(table, ahead.token, 4 * table.shape[1])
+            for source in sources:
+                simt.ptx("prefetch.global.L1 [$0];", source.lengths.at[pl.ds(ahead.token, 1)])
             if TUNE["prefetch"]:
-                heads = min(items.heads, HEADS) if items.heads < HEADS else items.heads % HEADS or HEADS
-                _prefetch(q, (ahead.token, ahead.first_head), 2 * heads * q.shape[2])
+                _prefetch(q, (ahead.token, ahead.first_head), 2 * (items.heads % HEADS or HEADS) * q.shape[2])
 
         sm90_ring.mark(7)
-        for n, source in enumerate(sources):
-            stop = firsts[n] + steps
-            bound = stop if source is sources[-1] else jnp.minimum(stop, source_steps[n])
-            place = lax.fori_loop(starts[n], bound, partial(step, _in_request(source, token), token, stop - 1, bound), (*found[n], jnp.bool_(False), *place))[3:]
-        return Ring(ring.base, *place)
+        carry = rows(), entries[1], jnp.bool_(False), *ring.after_queries()[1:]
+        return Ring(ring.base, *lax.fori_loop(first, stop, partial(one_step, lookup, stop), carry)[3:])
 
     items.each(work, ring)
     simt.ptx("cp.async.wait_all;")

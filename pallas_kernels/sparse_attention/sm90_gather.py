@@ -27,14 +27,14 @@ class Found(NamedTuple):
     entries: list[Array]  # For the step after those.
 
 
-def start_entry(source: Source, token: Array, slot: Array) -> Callable[[], Array]:
+def _start_entry(source: Source, token: Array, slot: Array) -> Callable[[], Array]:
     """Starts to read a token's slot. The function returned gives its entry, or -1. The source's arrays are refs."""
     entry = slot if source.indices is None else source.indices[token, jnp.minimum(slot, source.slots - 1)]
     length = jnp.minimum(source.lengths[token], source.slots)
     return lambda: jnp.where((slot < length) & (entry >= 0) & (entry < source.entries), entry, -1)
 
 
-def start_row(source: Source, token: Array, entry: Array) -> Callable[[], Array]:
+def _start_row(source: Source, token: Array, entry: Array) -> Callable[[], Array]:
     if (pages := source.pages) is None:
         return lambda: entry
     page = pages.table[pages.requests[token], lax.div(jnp.maximum(entry, 0), pages.size)]
@@ -47,7 +47,7 @@ def _thread() -> tuple[Array, Array]:
 
 
 def _start_entries(source: Source, token: Array, step: Array) -> list[Callable[[], Array]]:
-    return [start_entry(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
+    return [_start_entry(source, token, step * ROWS + _thread()[0] + i) for i in range(0, ROWS, 16)]
 
 
 def _write_mask(rows: Sequence[Array], mask: Ref) -> None:
@@ -73,21 +73,6 @@ def _start_copies(source: Source, rows: Sequence[Array], tile: Ref) -> None:
         )
 
 
-def _load_row(source: Source, row: Array) -> tuple[Array, ...]:
-    """The words of the thread's pieces of a quantised row. Padding is zeros."""
-    pieces = sm90_widen.pieces(source.format)
-    strides = sorted({piece.stride for piece in pieces})
-    count = sum(piece.words for piece in pieces)
-    text = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
-    first = 0
-    for offset, stride, words in pieces:
-        load = "ld.global.nc" + f".v{words}" * (words > 1)
-        text += f"@${count} {load}.b32 {simt.registers(first, words)}, [${count + 1 + strides.index(stride)}+{offset}]; "
-        first += words
-    starts = (source.rows.at[row, pl.ds(stride * _thread()[1], 1)] for stride in strides)
-    return simt.ptx(text, row >= 0, *starts, out=(jnp.int32,) * count)
-
-
 def _prefetch(source: Source, rows: Sequence[Array]) -> None:
     byte = jnp.minimum(128 * _thread()[1], source.format.row_bytes - 1)
     for row in rows:
@@ -97,20 +82,20 @@ def _prefetch(source: Source, rows: Sequence[Array]) -> None:
 def find_first(source: Source, token: Array, step: Array) -> Found:
     ahead = 1 if isinstance(source.format, Plain) else 2
     *known, last = ([entry() for entry in _start_entries(source, token, step + i)] for i in range(ahead + 1))
-    return Found([[start_row(source, token, entry)() for entry in entries] for entries in known], last)
+    return Found([[_start_row(source, token, entry)() for entry in entries] for entries in known], last)
 
 
 def move_step(source: Source, token: Array, step: Array, found: Found, claim: Callable, tile: Ref, mask: Ref) -> Found:
     """Fill `tile` and `mask` once `claim` returns."""
     rows, *later = found.rows
-    new_rows = [start_row(source, token, entry) for entry in found.entries]
+    new_rows = [_start_row(source, token, entry) for entry in found.entries]
     new_entries = _start_entries(source, token, step + len(found.rows) + 1)
     if isinstance(source.format, Plain):
         claim()
         _start_copies(source, rows, tile)
     else:
         # These pass through registers, which hold only one step. So the next waits in L2.
-        loaded = [_load_row(source, row) for row in rows]
+        loaded = [sm90_widen.load(source.rows, source.format, row, _thread()[1]) for row in rows]
         _prefetch(source, later[0])
         claim()
         for values, target in zip(loaded, _targets(tile), strict=True):
@@ -125,7 +110,7 @@ def interpret_step(source: Source, token: Array, step: Array, _: None, claim: Ca
     """`move_step`, a row at a time, in plain Pallas."""
 
     def read(i: Array, done: tuple[Array, Array]) -> tuple[Array, Array]:
-        row = start_row(source, token, start_entry(source, token, step * ROWS + i)())()
+        row = _start_row(source, token, _start_entry(source, token, step * ROWS + i)())()
         values = jnp.where(row >= 0, source.format.decode((source.rows[jnp.maximum(row, 0)],)), 0)
         return done[0].at[i].set(values), done[1].at[i].set(jnp.where(row >= 0, 0.0, -jnp.inf))
 

@@ -25,8 +25,8 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.rows import Merge, Rotate
-from pallas_kernels.sparse_attention import sm90_fill, sm90_ring, sm90_widen
+from pallas_kernels.rows import Merge, Norm, Rotate, Rows
+from pallas_kernels.sparse_attention import sm90, sm90_fill, sm90_ring, sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
 from pallas_kernels.sparse_attention.sm90_ring import (
     COLUMN,
@@ -51,7 +51,6 @@ from pallas_kernels.sparse_attention.sm90_ring import (
 from pallas_kernels.sparse_attention.source import Source
 
 LOG2_E = math.log2(math.e)
-ROPE_DIM = 64
 REGISTERS = ".reg .b32 q<128>, probs<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
 FINISH = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
@@ -354,6 +353,34 @@ class _Mixer:
         self.write(self.items[index], ring._replace(slot=last))
         sm90_ring.mark(21)
         return Ring(ring.base, *place)
+
+
+def suits(q: Any, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> bool:
+    """It takes each head's largest score before scaling it."""
+    fits = q.shape[2] == value_dim == DIM and scale > 0
+    return fits and sm90.unsupported_reason(q, sources, sink, scale, value_dim) is None
+
+
+def attend(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, _: int) -> Array | Merge:
+    return launch_kernel(q, sources, sink, scale)
+
+
+def _is_last_column(step: Any) -> bool:
+    return isinstance(step, Rotate) and step.interleaved and not step.first and step.cos.shape[1] == 32
+
+
+def suits_rotated(q: Rows, out_rope: Rotate | None, *others: Any) -> bool:
+    match q.steps:
+        case [rope] | [Norm(weight=None), rope] if not callable(q.start):
+            return _is_last_column(rope) and _is_last_column(out_rope) and suits(q.start, *others)
+    return False
+
+
+def attend_rotated(
+    q: Rows, out_rope: Rotate, sources: Sequence[Source], sink: Weight | None, scale: float, _: int
+) -> Array | Merge:
+    first = q.steps[0]
+    return launch_kernel(q.start, sources, sink, scale, first.eps if isinstance(first, Norm) else None, q.steps[-1], out_rope)
 
 
 @partial(jax.jit, static_argnames=("scale", "norm_eps"))

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common import fp4, simt
+from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import Format, Fp8Rows
-from pallas_kernels.scaled_rows import Fp4Rows
+from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
 
-SCALED_DIM = 512  # Of V4.1's rows. Narrower ones are not aligned to 16 bytes.
 SHRINK_BITS = 64
 SHRINK = 2.0**-SHRINK_BITS
 PAIRS = [f"x{i}" for i in range(4)]
@@ -25,6 +26,15 @@ class Piece(NamedTuple):
     words: int
 
 
+def can_widen(layout: Format) -> bool:
+    match layout:
+        case Fp8Rows(rope_dim=0 | 64, block=64 | 128):
+            return layout.dim % 64 == 0 and layout.dim <= 576
+        case MxFp8Rows() | Fp4Rows():
+            return layout.dim == 512  # Narrower rows are not aligned to 16 bytes.
+    return False
+
+
 def pieces(layout: Format) -> list[Piece]:
     """The values, and then all the row's scales."""
     if isinstance(layout, Fp8Rows):
@@ -35,6 +45,21 @@ def pieces(layout: Format) -> list[Piece]:
     scales_offset = layout.dim * words // 2
     values = [Piece(start, 4 * words, words) for start in range(0, scales_offset, 32 * words)]
     return values + [Piece(start, 0, 4) for start in range(scales_offset, layout.row_bytes, 16)]
+
+
+def load(pool: Ref, layout: Format, row: Array, chunk: Array) -> tuple[Array, ...]:
+    """The words of the thread's `pieces`, from global memory. A negative row is zeros."""
+    strides = sorted({piece.stride for piece in pieces(layout)})
+    count = sum(piece.words for piece in pieces(layout))
+    text = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    first = 0
+    for offset, stride, words in pieces(layout):
+        start = count + 1 + strides.index(stride)
+        text += f"@${count} ld.global.nc{f'.v{words}' * (words > 1)}.b32 "
+        text += f"{simt.registers(first, words)}, [${start}+{offset}]; "
+        first += words
+    starts = (pool.at[row, pl.ds(stride * chunk, 1)] for stride in strides)
+    return simt.ptx(text, row >= 0, *starts, out=(jnp.int32,) * count)
 
 
 def widen(layout: Format, loaded: Sequence[Array], chunk: Array, group: int, shrunk: bool = False) -> Sequence[Array]:
