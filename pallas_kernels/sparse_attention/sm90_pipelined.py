@@ -99,14 +99,14 @@ def _round(words: str, values: str, first: int) -> str:
     return "".join(f"cvt.rn.bf16x2.f32 {words}{i}, {values}{first + 2 * i + 1}, {values}{first + 2 * i}; " for i in range(16))
 
 
-def _move_column(address: Array, words: str, first: int = 0, *, store: bool, before: str = "") -> None:
-    """Between 16 words and the column at `address`, which includes the `fragment_offset`."""
+def _move_column(address: Array, offset: int, words: str, first: int = 0, *, store: bool, before: str = "") -> None:
+    """Between 16 words and the column `offset` bytes after `address`, which includes the `fragment_offset`."""
     text = ".reg .b32 at; " + before
     for part in range(4):
         four = vector(words, first + 4 * part, 4)
         text += f"xor.b32 at, $0, {32 * part}; "
         text += f"{'st' if store else 'ld'}matrix.sync.aligned.m8n8.x4.shared.b16 "
-        text += f"[at], {four}; " if store else f"{four}, [at]; "
+        text += f"[at+{offset}], {four}; " if store else f"{four}, [at+{offset}]; "
     simt.ptx(text, address)
 
 
@@ -125,10 +125,10 @@ class _Scorer:
         ring.wait(sm90_ring.FILLED)
         sm90_ring.mark(14)
         for column in range(DIM // 64):
-            _move_column(ring.tile + fragment_offset() + column * COLUMN, "q", 16 * column, store=False)
+            _move_column(ring.tile + fragment_offset(), column * COLUMN, "q", 16 * column, store=False)
             if column < SPARE_COLUMNS:
-                spare = ring.base + fragment_offset(SPARE_EIGHT_ROWS) + (SPARE + column * COLUMN)
-                _move_column(spare, "q", 16 * column, store=True)
+                spare = ring.base + fragment_offset(SPARE_EIGHT_ROWS)
+                _move_column(spare, SPARE + column * COLUMN, "q", 16 * column, store=True)
                 self.add_squares(range(column, column + 1))
         arrive(ring.note(sm90_ring.FREE), count=2)
         self.add_squares(range(SPARE_COLUMNS, DIM // 64))
@@ -194,7 +194,7 @@ class _Scorer:
 
     def store_probs(self, ring: Ring) -> None:
         ring.wait_for_probs(sm90_ring.PROBS_FREE)
-        _move_column(ring.base + fragment_offset(SPARE_EIGHT_ROWS) + PROBS, "probs", store=True)
+        _move_column(ring.base + fragment_offset(SPARE_EIGHT_ROWS), PROBS, "probs", store=True)
         simt.ptx("fence.proxy.async.shared::cta;")
 
     def hand_over(self, ring: Ring) -> None:
@@ -311,8 +311,8 @@ class _Mixer:
                 _load_angles(self.rope, item.token)
             if self.rope and column == 3:
                 pl.when(self.half == 1)(self.rotate)
-            address = self.values(last) + fragment_offset() + column * COLUMN
-            _move_column(address, "pair", store=True, before=".reg .b32 pair<16>; " + _round("pair", "out", 32 * column))
+            address = self.values(last) + fragment_offset()
+            _move_column(address, column * COLUMN, "pair", store=True, before=".reg .b32 pair<16>; " + _round("pair", "out", 32 * column))
 
         text = "bar.warp.sync -1; .reg .b32 at; "
         for row in range(16):
