@@ -9,11 +9,10 @@ from jaxtyping import Array, Bool, Int
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import Plain
-from pallas_kernels.indexer.gather import plan_pages
+from pallas_kernels.indexer.gather import plan_gather
 from pallas_kernels.sparse_attention import sm90_unpack, sm90_widen
 from pallas_kernels.sparse_attention.source import Source
 
-LEAST_TOKENS = 1024  # Of one request in a step. They read a full buffer's rows about eight times each, which just pays.
 MOST_ROWS = 2**16  # With more, wide rows would miss the L2 cache more often than narrow ones.
 
 UNPACK = FusedOp("sparse_attention", Implementation("sm90", sm90_unpack.unpack, when=sm90_widen.can_widen))
@@ -29,10 +28,15 @@ class Unpacking(NamedTuple):
 
     @staticmethod
     def of(pages: Pages, visible: Int[Array, " tokens"]) -> "Unpacking | None":
-        if (plan := plan_pages(pages, visible, LEAST_TOKENS, MOST_ROWS)) is None:
+        """For the requests whose index keys are gathered, as far as the buffer goes."""
+        if (plan := plan_gather(pages, visible, "auto")) is None:
             return None
-        table = (plan.starts // pages.size)[:, None] + jnp.arange(pages.table.shape[1])
-        return Unpacking(plan.pages, plan.used, table.clip(0, len(plan.pages) - 1), plan.starts[pages.requests] >= 0)
+        listed = plan.pages[: MOST_ROWS // pages.size]
+        firsts = plan.starts // pages.size
+        ends = firsts[pages.requests] - (-visible // pages.size)
+        served = (firsts[pages.requests] >= 0) & (ends <= len(listed))
+        table = (firsts[:, None] + jnp.arange(pages.table.shape[1])).clip(0, len(listed) - 1)
+        return Unpacking(listed, jnp.where(served, ends, 0).max(keepdims=True), table, served)
 
     def split(self, source: Source, buffer: Array) -> list[Source]:
         """Each token reads all its rows from one of the two."""

@@ -11,14 +11,14 @@ from dsa_jax.attention.caches import Caches
 from dsa_jax.attention.paged import PagedAttention
 from dsa_jax.kv_cache.specs import Cache, Paged, SlidingWindow
 from pallas_kernels.formats import Fp8Rows
+from pallas_kernels.indexer.gather import LEAST_TOKENS
 from pallas_kernels.rows import Norm, Rotate, Rows
 from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
-from pallas_kernels.sparse_attention.unpacking import LEAST_TOKENS
 from tests.kernels.backends import f64, needs_gpu
 
 BF16 = jnp.dtype(jnp.bfloat16)
 HEADS = 8
-PAGES = 16
+PAGES = 18
 STARTS = np.array([700, 50, 0])
 COUNTS = np.array([90, LEAST_TOKENS + 30, 0])
 TOKENS = LEAST_TOKENS + 128
@@ -81,7 +81,9 @@ def step_for(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_it_matches_xla(model):
     step, arrays = step_for(model)
-    (found, rings), (expected, expected_rings) = (jax.jit(step, static_argnums=0)(how, *arrays) for how in ("gpu", "xla"))
+    (found, rings), (expected, expected_rings) = (
+        jax.jit(step, static_argnums=0)(how, *arrays) for how in ("gpu", "xla")
+    )
     errors, sizes = (np.linalg.norm(x, axis=(2, 3)) for x in (f64(found) - f64(expected), f64(expected)))
     assert (errors <= 1e-2 * sizes).all()
     np.testing.assert_array_equal(rings, expected_rings)
