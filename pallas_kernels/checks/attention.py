@@ -199,7 +199,7 @@ def rotated_attention_case(sources: list[Source], heads: int, dtype: DTypeLike, 
 
 
 def slide_case(tokens: int, layout: Format, dtype: DTypeLike, block: int = 8) -> Case:
-    """Of four rings in the second of two layers, one takes the chunk's last rows, one a single row, and one is unused."""
+    """In the second of two layers, one ring takes the chunk's last rows, one a single row, and two are unused."""
     write = np.zeros(tokens, np.int32)
     kept = min(block, tokens - 1)
     write[-kept:] = 3 * block + (np.arange(kept) + 3) % block

@@ -1,4 +1,4 @@
-"""A chunk's passage through sliding windows. It can be longer than a ring, so it reads the old rings beside its own rows."""
+"""A chunk's sliding windows. It can be longer than a ring, so it reads the old rings joined with its own rows."""
 
 from typing import NamedTuple
 

@@ -20,7 +20,7 @@ def _load(row: Ref, column: Array, where: Array, otherwise: int) -> Array:
 
 
 class Lookup:
-    """For one thread, which has place `own` in each step. Steps are counted through the sources, whose arrays are refs."""
+    """For one thread, which has place `own` in each step. Steps are counted through the sources, which hold refs."""
 
     def __init__(self, sources: Sequence[Source], token: Array, own: Array) -> None:
         self.sources = sources

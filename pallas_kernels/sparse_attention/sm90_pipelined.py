@@ -1,6 +1,6 @@
-"""Sparse attention on Hopper for values of 512, with the queries in registers.
+"""Sparse attention on Hopper for rows of 512, with most of the queries in registers.
 
-That leaves shared memory room for three tiles of 64 rows, and halves what scoring reads of it. Four warpgroups work on
+That leaves shared memory room for three tiles of 64 rows, and spares its bandwidth. Four warpgroups work on
 different tiles at once. One fills them, one scores them and takes the online softmax, and two mix half of the values
 each. The queries' norm and RoPE, and the result's RoPE, are done in registers on the way.
 
@@ -9,10 +9,10 @@ The large arrays are named PTX registers, which outlive each piece of PTX. In a 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,13 +30,13 @@ from pallas_kernels.sparse_attention import sm90, sm90_fill, sm90_ring, sm90_wid
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
 from pallas_kernels.sparse_attention.sm90_ring import (
     COLUMN,
+    DIM,
     EIGHT_ROWS,
     HEADS,
     PROBS,
     SPARE,
     SPARE_COLUMNS,
     SPARE_EIGHT_ROWS,
-    DIM,
     Item,
     Items,
     Ring,
@@ -51,10 +51,13 @@ from pallas_kernels.sparse_attention.sm90_ring import (
 from pallas_kernels.sparse_attention.source import Source
 
 LOG2_E = math.log2(math.e)
-REGISTERS = ".reg .b32 q<128>, probs<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
+REGISTERS = ".reg .b32 q<128>, pair<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
 FINISH = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-TUNE = {"announce": 24, "slack": 4.0, "marks": False, "hold": False, "fence": False, "registers": (144, 160, 48)}
+# A head's peak follows its scores only once they pass it by this, in powers of two. So outputs are seldom rescaled.
+SLACK = 4.0
+HAND_OVER = 24  # Of a step's 32 products. Mixing the step before then starts just as this one's softmax does.
+SCORING, MIXING, FILLING = 144, 160, 48  # Registers. The first 24 cannot hold a product's operands.
 
 
 def _head() -> Array:
@@ -94,20 +97,35 @@ def _unpack(word: str) -> str:
     return f"shl.b32 a, {word}, 16; and.b32 b, {word}, 0xFFFF0000; "
 
 
-def _round(words: str, values: str, first: int) -> str:
-    """PTX that packs a column of a product into 16 words."""
-    return "".join(f"cvt.rn.bf16x2.f32 {words}{i}, {values}{first + 2 * i + 1}, {values}{first + 2 * i}; " for i in range(16))
+def _round(values: str, first: int) -> str:
+    """PTX that packs a column of a product into the 16 pairs."""
+    return "".join(
+        f"cvt.rn.bf16x2.f32 pair{i}, {values}{first + 2 * i + 1}, {values}{first + 2 * i}; " for i in range(16)
+    )
 
 
-def _move_column(address: Array, offset: int, words: str, first: int = 0, *, store: bool, before: str = "") -> None:
+def _move_column(address: Array, offset: int, words: str, first: int = 0, *, store: bool) -> None:
     """Between 16 words and the column `offset` bytes after `address`, which includes the `fragment_offset`."""
-    text = ".reg .b32 at; " + before
+    text = ".reg .b32 at; "
     for part in range(4):
         four = vector(words, first + 4 * part, 4)
         text += f"xor.b32 at, $0, {32 * part}; "
         text += f"{'st' if store else 'ld'}matrix.sync.aligned.m8n8.x4.shared.b16 "
         text += f"[at+{offset}], {four}; " if store else f"{four}, [at+{offset}]; "
     simt.ptx(text, address)
+
+
+class _Loop(NamedTuple):
+    goes_on: Array
+    last_slot: Array  # -1 before the item's first step.
+    ring: Ring
+
+
+def _each_step(step: Callable[[_Loop], _Loop], ring: Ring) -> tuple[Ring, Ring]:
+    """From an item's queries. Returns the ring at its last step, and after it."""
+    first = _Loop(jnp.bool_(True), jnp.int32(-1), ring.after_queries())
+    done = lax.while_loop(lambda state: state.goes_on, step, first)
+    return done.ring._replace(slot=done.last_slot), done.ring
 
 
 @dataclass
@@ -121,9 +139,7 @@ class _Scorer:
     log_totals: Ref | None
 
     def load_queries(self, ring: Ring) -> None:
-        sm90_ring.mark(13)
         ring.wait(sm90_ring.FILLED)
-        sm90_ring.mark(14)
         for column in range(DIM // 64):
             _move_column(ring.tile + fragment_offset(), column * COLUMN, "q", 16 * column, store=False)
             if column < SPARE_COLUMNS:
@@ -194,13 +210,8 @@ class _Scorer:
 
     def store_probs(self, ring: Ring) -> None:
         ring.wait_for_probs(sm90_ring.PROBS_FREE)
-        _move_column(ring.base + fragment_offset(SPARE_EIGHT_ROWS), PROBS, "probs", store=True)
+        _move_column(ring.base + fragment_offset(SPARE_EIGHT_ROWS), PROBS, "pair", store=True)
         simt.ptx("fence.proxy.async.shared::cta;")
-
-    def hand_over(self, ring: Ring) -> None:
-        if TUNE["hold"]:
-            self.store_probs(ring)
-        arrive(ring.base + sm90_ring.PROBS_FILLED)
 
     def mask(self, words: Sequence[Array]) -> None:
         text = ".reg .b32 bit; .reg .pred padding; "
@@ -216,14 +227,14 @@ class _Scorer:
         for h in range(2):
             text += _fold("max", f"top{h}", scores[h]) + _over_quad("max", f"top{h}")
             text += f"mul.f32 top{h}, top{h}, scale{h}; "
-            text += f"add.f32 sum, peak{h}, {TUNE['slack']}; setp.gt.f32 p, top{h}, sum; selp.f32 top{h}, top{h}, peak{h}, p; "
+            text += f"add.f32 sum, peak{h}, {SLACK}; setp.gt.f32 p, top{h}, sum; selp.f32 top{h}, top{h}, peak{h}, p; "
             text += f"sub.f32 decay{h}, peak{h}, top{h}; ex2.approx.ftz.f32 decay{h}, decay{h}; "
             text += f"mov.f32 peak{h}, top{h}; neg.f32 top{h}, top{h}; "
         text += "st.shared.v2.f32 [$0], {decay0, decay1}; "
         for i in range(32):
             h = i // 2 % 2
             text += f"fma.rn.f32 score{i}, score{i}, scale{h}, top{h}; ex2.approx.ftz.f32 score{i}, score{i}; "
-        text += _round("probs", "score", 0)
+        text += _round("score", 0)
         for h in range(2):
             text += _fold("add", "sum", scores[h]) + f"fma.rn.f32 total{h}, total{h}, decay{h}, sum; "
         simt.ptx(text, _by_head(ring, sm90_ring.DECAY))
@@ -233,48 +244,37 @@ class _Scorer:
         text += "mov.f32 $0, total0; mov.f32 $1, total1; mov.f32 $2, peak0; mov.f32 $3, peak1;"
         *totals, peak0, peak1 = simt.ptx(text, out=(jnp.float32,) * 4)
         simt.store_shared(_by_head(last, sm90_ring.FINAL), *(self.unit * lanes.reciprocal(x) for x in totals))
-        self.hand_over(last)
+        arrive(last.base + sm90_ring.PROBS_FILLED)
         if self.log_totals is not None:
             for h, (peak, total) in enumerate(zip((peak0, peak1), totals, strict=True)):
                 offset = 4 * (item.first_head + _head() + 8 * h)
                 logarithm = peak * (1 / LOG2_E) + jnp.log(total)
                 simt.write(self.log_totals.at[item.split, item.token], offset, [logarithm], lane() & 3 == 0)
 
-    def work(self, index: Array, ring: Ring) -> Ring:
-        def step(state: tuple) -> tuple:
-            _, before, *place = state
-            here = Ring(ring.base, *place)
-            sm90_ring.mark(8)
-            # The last step's mixing should overlap this one's softmax, unless these rows are yet to come.
-            is_late = ~in_any_lane(here.has_passed(sm90_ring.FILLED))
-            if TUNE["announce"] < 0:
-                is_late = jnp.bool_(True)
-            pl.when((before >= 0) & is_late)(partial(self.hand_over, here))
-            here.wait(sm90_ring.FILLED)
-            sm90_ring.mark(9)
-            simt.ptx("fence.proxy.async.shared::cta; " * TUNE["fence"] + "wgmma.fence.sync.aligned;")
-            self.multiply(here, range(max(TUNE["announce"], 0)))
-            if TUNE["announce"] >= 0:
-                pl.when((before >= 0) & ~is_late)(partial(self.hand_over, here))
-            self.multiply(here, range(max(TUNE["announce"], 0), DIM // 16))
-            simt.ptx(FINISH)
-            sm90_ring.mark(10)
-            *real, is_last, _ = simt.load_shared(here.note(sm90_ring.MASK), *[jnp.int32] * 4)
-            pl.when(in_any_lane(real[0] & real[1] != -1))(partial(self.mask, real))
-            self.softmax(here)
-            here = here.after_probs()
-            sm90_ring.mark(11)
-            if not TUNE["hold"]:
-                self.store_probs(here)
-            sm90_ring.mark(12)
-            return ~in_any_lane(is_last != 0), here.slot, *here.next()[1:]
+    def step(self, state: _Loop) -> _Loop:
+        ring = state.ring
+        hand_over = partial(arrive, ring.base + sm90_ring.PROBS_FILLED)
+        is_late = ~in_any_lane(ring.has_passed(sm90_ring.FILLED))
+        pl.when((state.last_slot >= 0) & is_late)(hand_over)
+        ring.wait(sm90_ring.FILLED)
+        simt.ptx("wgmma.fence.sync.aligned;")
+        self.multiply(ring, range(HAND_OVER))
+        pl.when((state.last_slot >= 0) & ~is_late)(hand_over)
+        self.multiply(ring, range(HAND_OVER, DIM // 16))
+        simt.ptx(FINISH)
 
+        *real, is_last, _ = simt.load_shared(ring.note(sm90_ring.MASK), *[jnp.int32] * 4)
+        pl.when(in_any_lane(real[0] & real[1] != -1))(partial(self.mask, real))
+        self.softmax(ring)
+        ring = ring.after_probs()
+        self.store_probs(ring)
+        return _Loop(~in_any_lane(is_last != 0), ring.slot, ring.next())
+
+    def work(self, index: Array, ring: Ring) -> Ring:
         self.begin(self.items[index], ring)
-        sm90_ring.mark(15)
-        first = jnp.bool_(True), jnp.int32(-1), *ring.after_queries()[1:]
-        _, last, *place = lax.while_loop(lambda state: state[0], step, first)
-        self.end(self.items[index], Ring(ring.base, last, *place[1:]))
-        return Ring(ring.base, *place)
+        last, ring = _each_step(self.step, ring)
+        self.end(self.items[index], last)
+        return ring
 
 
 @dataclass
@@ -311,8 +311,8 @@ class _Mixer:
                 _load_angles(self.rope, item.token)
             if self.rope and column == 3:
                 pl.when(self.half == 1)(self.rotate)
-            address = self.values(last) + fragment_offset()
-            _move_column(address, column * COLUMN, "pair", store=True, before=".reg .b32 pair<16>; " + _round("pair", "out", 32 * column))
+            simt.ptx(_round("out", 32 * column))
+            _move_column(self.values(last) + fragment_offset(), column * COLUMN, "pair", store=True)
 
         text = "bar.warp.sync -1; .reg .b32 at; "
         for row in range(16):
@@ -320,44 +320,37 @@ class _Mixer:
             text += f"ld.shared.v4.b32 {vector('out', 4 * row, 4)}, [at+{row // 8 * EIGHT_ROWS + row % 8 * 128}]; "
         simt.ptx(text, self.values(last) + 2 * EIGHT_ROWS * warp() + COLUMN * (lane() >> 3) + 16 * (lane() & 7))
         arrive(last.note(sm90_ring.FREE))
-        sm90_ring.mark(20)
 
         head = item.first_head + 16 * warp()
         text = simt.address(0) + ".reg .pred real; "
         for row in range(16):
             if self.items.heads % HEADS:
                 text += f"setp.lt.s32 real, $2, {self.items.heads - row}; @real "
-            text += f"st.global{'.cs' * sm90_fill.TUNE['evict']}.v4.b32 [at+{2 * DIM * row}], {vector('out', 4 * row, 4)}; "
+            text += f"st.global.cs.v4.b32 [at+{2 * DIM * row}], {vector('out', 4 * row, 4)}; "
         offset = 2 * DIM * head + DIM * self.half + 16 * lane()
         simt.ptx(text, self.out.at[item.split, item.token], offset, head)
 
-    def work(self, index: Array, ring: Ring) -> Ring:
-        def step(state: tuple) -> tuple:
-            here = Ring(ring.base, *state[2:])
-            sm90_ring.mark(16)
-            here.wait_for_probs(sm90_ring.PROBS_FILLED)
-            sm90_ring.mark(17)
-            decays = simt.load_shared(_by_head(here, sm90_ring.DECAY), jnp.float32, jnp.float32)
-            goes_on = in_any_lane(simt.load_shared(here.note(sm90_ring.IS_LAST), jnp.int32)[0] == 0)
-            pl.when(in_any_lane(decays[0] * decays[1] != 1))(partial(self.rescale, decays))
-            self.multiply(here)
-            arrive(here.base + sm90_ring.PROBS_FREE)
-            sm90_ring.mark(18)
-            arrive(here.note(sm90_ring.FREE), goes_on)
-            return goes_on, here.slot, *here.after_probs().next()[1:]
+    def step(self, state: _Loop) -> _Loop:
+        ring = state.ring
+        ring.wait_for_probs(sm90_ring.PROBS_FILLED)
+        decays = simt.load_shared(_by_head(ring, sm90_ring.DECAY), jnp.float32, jnp.float32)
+        goes_on = in_any_lane(simt.load_shared(ring.note(sm90_ring.IS_LAST), jnp.int32)[0] == 0)
+        pl.when(in_any_lane(decays[0] * decays[1] != 1))(partial(self.rescale, decays))
+        self.multiply(ring)
+        arrive(ring.base + sm90_ring.PROBS_FREE)
+        arrive(ring.note(sm90_ring.FREE), goes_on)
+        return _Loop(goes_on, ring.slot, ring.after_probs().next())
 
+    def work(self, index: Array, ring: Ring) -> Ring:
         simt.ptx("".join(f"mov.f32 out{i}, 0.0; " for i in range(128)))
-        first = jnp.bool_(True), jnp.int32(0), *ring.after_queries()[1:]
-        _, last, *place = lax.while_loop(lambda state: state[0], step, first)
-        sm90_ring.mark(19)
-        self.write(self.items[index], ring._replace(slot=last))
-        sm90_ring.mark(21)
-        return Ring(ring.base, *place)
+        last, ring = _each_step(self.step, ring)
+        self.write(self.items[index], last)
+        return ring
 
 
 def suits(q: Any, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> bool:
     """It takes each head's largest score before scaling it."""
-    fits = q.shape[2] == value_dim == DIM and scale > 0
+    fits = q.shape[2] == value_dim == DIM and scale > 0 and 2 * len(q) > multiprocessors()
     return fits and sm90.unsupported_reason(q, sources, sink, scale, value_dim) is None
 
 
@@ -380,7 +373,9 @@ def attend_rotated(
     q: Rows, out_rope: Rotate, sources: Sequence[Source], sink: Weight | None, scale: float, _: int
 ) -> Array | Merge:
     first = q.steps[0]
-    return launch_kernel(q.start, sources, sink, scale, first.eps if isinstance(first, Norm) else None, q.steps[-1], out_rope)
+    return launch_kernel(
+        q.start, sources, sink, scale, first.eps if isinstance(first, Norm) else None, q.steps[-1], out_rope
+    )
 
 
 @partial(jax.jit, static_argnames=("scale", "norm_eps"))
@@ -399,30 +394,30 @@ def launch_kernel(
     items = Items(tokens, heads, splits, min(whole * splits, multiprocessors()))
 
     def sparse_attention_pipelined(q: Ref, sources: Any, sink: Ref, q_rope: Any, out_rope: Any, *refs: Ref) -> None:
-        sm90_ring.MARKS[:] = refs[:1] * TUNE['marks']
-        out, *log_totals, smem = refs[TUNE['marks']:]
+        out, *log_totals, smem = refs
         unit = 1 / sm90_widen.SHRINK if sm90_fill.is_shrunk(sources) else 1.0
         simt.ptx(f"}} {REGISTERS} {{")  # Outside the braces that would end their scope.
         base = simt.shared_address(smem)
         sm90_ring.init_barriers(base)
         warpgroup = lax.axis_index("warpgroup")
-        scoring, mixing, filling = TUNE["registers"]
 
         @pl.when(warpgroup == 0)
         def _() -> None:
-            plgpu.set_max_registers(scoring, action="increase")
+            plgpu.set_max_registers(SCORING, action="increase")
             scorer = _Scorer(items, scale * unit, unit, sink, norm_eps, q_rope, log_totals[0] if log_totals else None)
             items.each(scorer.work, Ring.start(base))
 
         @pl.when((warpgroup == 1) | (warpgroup == 2))
         def _() -> None:
-            plgpu.set_max_registers(mixing, action="increase")
+            plgpu.set_max_registers(MIXING, action="increase")
             items.each(_Mixer(items, warpgroup - 1, out_rope, out).work, Ring.start(base))
 
         @pl.when(warpgroup == 3)
         def _() -> None:
-            plgpu.set_max_registers(filling, action="decrease")
-            sm90_fill.fill(items, q, sources, jax.tree.leaves((q_rope, out_rope)), Ring.start(base, phases=0b111))
+            plgpu.set_max_registers(FILLING, action="decrease")
+            filler = sm90_fill.Filler(items, q, sources, jax.tree.leaves((q_rope, out_rope)))
+            items.each(filler.work, Ring.start(base, phases=0b111))  # Every tile starts free.
+            simt.ptx("cp.async.wait_all;")
 
     out_types = [jax.ShapeDtypeStruct((splits, tokens, heads, DIM), q.dtype)]
     if splits > 1:
@@ -439,8 +434,5 @@ def launch_kernel(
         warpgroups=4,
         scratch_types=[sm90_ring.scratch()],
         approx_math=True,
-        in_place=[jnp.zeros(32, jnp.int32)] * TUNE['marks'],
     )
-    if TUNE['marks']:
-        return out
     return Merge(out, *log_totals) if log_totals else out[0]

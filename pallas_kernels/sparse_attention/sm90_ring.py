@@ -1,5 +1,6 @@
 """The three tiles of shared memory through which `sm90_pipelined` passes queries, rows and results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,15 +49,6 @@ def warp() -> Array:
     return simt.thread_id() >> 5 & 3
 
 
-MARKS: list = []
-
-
-def mark(tag: int) -> None:
-    if MARKS:
-        text = f".reg .b32 c; mov.u32 c, %clock; @$1 red.global.add.u32 [$0+{4 * tag}], c;"
-        simt.ptx(text, MARKS[0], (lax.axis_index("block") == 0) & (simt.thread_id() == (384 if tag < 8 else 0 if tag < 16 else 256)))
-
-
 def init_barriers(base: Array) -> None:
     """Warps arrive, and at `FILLED` so do the threads that copy."""
     arrivals = {PROBS_FILLED: 4, PROBS_FREE: 8}
@@ -99,12 +91,12 @@ def vector(name: str, first: int, count: int) -> str:
 
 
 class Ring(NamedTuple):
-    """Where a warpgroup is in the order of tiles, which all three kinds follow."""
+    """Where a warpgroup is in the order of tiles, which all of them follow."""
 
     base: Array
     slot: Array
     stride: Array  # 1 or 2.
-    phases: Array  # A bit for each tile, of the barrier on which this warpgroup waits.
+    phases: Array  # Of the barriers on which this warpgroup waits: a bit for each tile, and one for the probabilities.
 
     @staticmethod
     def start(base: Array, phases: int = 0) -> "Ring":
@@ -165,12 +157,8 @@ class Items:
         rest = lax.div(index, self.head_blocks)
         return Item(lax.div(rest, self.splits), lax.rem(index, self.head_blocks) * HEADS, lax.rem(rest, self.splits))
 
-    def each(self, work: Any, ring: Ring) -> Ring:
-        """`work(index, ring)` returns the ring."""
+    def each(self, work: Callable[[Array, Ring], Ring], ring: Ring) -> None:
+        def one(state: tuple[Array, Ring]) -> tuple[Array, Ring]:
+            return state[0] + self.blocks, work(*state)
 
-        def one(state: tuple) -> tuple:
-            index, *place = state
-            return index + self.blocks, *work(index, Ring(ring.base, *place))[1:]
-
-        first = lax.axis_index("block"), *ring[1:]
-        return Ring(ring.base, *lax.while_loop(lambda state: state[0] < len(self), one, first)[1:])
+        lax.while_loop(lambda state: state[0] < len(self), one, (lax.axis_index("block"), ring))

@@ -15,7 +15,6 @@ from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
 SHRINK_BITS = 64
 SHRINK = 2.0**-SHRINK_BITS
 PAIRS = [f"x{i}" for i in range(4)]
-TUNE = {}
 
 
 class Piece(NamedTuple):
