@@ -21,6 +21,9 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import BLOCK, QuantisedActivations
 from pallas_kernels.grouped_matmul.routed import through_experts
 from pallas_kernels.matmul.gate import Gate
+from pallas_kernels.matmul.gated import GATED
+from pallas_kernels.matmul.product import Product
+from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
 from pallas_kernels.rows import Rows, SwiGlu
 
@@ -42,8 +45,19 @@ class Mlp(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Input, state: AttentionBackend, *, summed: bool = True) -> Float[Array, "tokens hidden"]:
+        if inner := self._in_one_launch(x):
+            (out,) = project([Product(inner, self.down.stored(), x.dtype)], state.backend)
+            return all_reduce(out, "mlp") if summed else out
         x.feed(self.gate, self.up)
         return self.down(Input(Rows(SwiGlu(self.gate(x), self.up(x), self.limit), state.backend)), summed=summed)
+
+    def _in_one_launch(self, x: Input) -> QuantisedActivations | None:
+        """The operand of `down`, if a kernel can make it."""
+        if (gate := _gate(self.gate, self.down, self.limit, x.backend)) is None:
+            return None
+        args = x.operand(self.gate), [self.gate.stored(), self.up.stored()], gate
+        kernel = GATED.kernel(*args, backend=x.backend)
+        return kernel(*args) if kernel else None
 
 
 class Router(nnx.Module):
@@ -66,7 +80,7 @@ class Router(nnx.Module):
         self, x: Input, state: AttentionBackend
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
         """Padding chooses the expert after the last."""
-        logits = self.score(x)
+        logits = self.score.in_parts(x)
         real = state.per_step("real as integers", lambda: state.real.astype(jnp.int32))
         if self.hashed:
             chosen = read(self.table.get_value())[state.tokens]
@@ -74,7 +88,7 @@ class Router(nnx.Module):
         else:
             chosen, weights = route(logits, real, self.rule, bias=self.bias.get_value(), backend=state.backend)
         if (replayed := state.replayed_experts.get(state.layer)) is not None:
-            chosen = jnp.where(replayed >= 0, replayed, jnp.minimum(chosen, logits.shape[1] - 1))
+            chosen = jnp.where(replayed >= 0, replayed, jnp.minimum(chosen, logits.shape[-1] - 1))
             chosen, weights = route(logits, real, self.rule, chosen=chosen, backend=state.backend)
         state.routed_experts[state.layer] = chosen
         return chosen, weights
@@ -115,7 +129,6 @@ class Moe(nnx.Module):
 
     @jax.named_scope("moe")
     def __call__(self, x: Input, state: AttentionBackend) -> Float[Array, "tokens hidden"]:
-        x.feed(self.router.score, self.shared.gate, self.shared.up)
         chosen, weights = self.router(x, state)
         run = partial(self.experts, backend=x.backend)
         rows = x.operand(self.experts.gate_up)
