@@ -114,7 +114,7 @@ class Case(NamedTuple):
 
 DENSE = {"sparse_attention", "rows", "routing", "few_rows_matmul", "grouped_matmul", "routed_matmul"}
 SPARSE = DENSE | {"indexer", "topk"}
-STREAMS = {"hyper_connections", "unrounded_matmul"}
+STREAMS = {"hyper_connections"}
 # The limits are about twice the XLA path's errors. A wrong token's logits are off by more than 1.
 CASES = {
     "v32-bfloat16": Case(unquantised(V32), SPARSE, Errors(0.08, 0.6, 0.16)),
@@ -124,7 +124,7 @@ CASES = {
     "glm-weight-only": Case(WEIGHT_ONLY, SPARSE - {"routed_matmul"} | {"matmul"}, Errors(0.03, 0.6, 0.05)),
     "v4-bfloat16-drafts": Case(unquantised(V4), SPARSE | STREAMS, Errors(0.045, 0.55, 0.09), drafts=2),
     # FP4 experts take the grouped kernel only above 256 tokens.
-    "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
+    "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul", "unrounded_matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
     # Its index keys and queries are FP4, which moves the worst token's selection as far as a fault would.
     "v41-fp4": Case(
         V41,
