@@ -75,8 +75,8 @@ class WindowAttention(nnx.Module):
             # Values are the rotated keys, so undoing the query's rotation leaves only relative positions.
             out_rope=rotation_at_tokens(state, self.rope, inverse=True),
         )
-        low_rank = self.o_a_proj(Input(Rows(mixed.array().reshape(tokens, -1), backend)))
-        return self.o_b_proj(Input(Rows(low_rank, backend)))
+        values = Input(Rows(mixed.array().reshape(tokens, -1), backend))
+        return self.o_b_proj(self.o_a_proj.feeding(self.o_b_proj, values))
 
 
 class CompressedAttention(WindowAttention):

@@ -196,7 +196,9 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     yield NamedCase("rows", "index key write", partial(fused.cache_write_case, chunk, IndexKeys(128, fp8=True)))
     yield NamedCase("few_rows_matmul", "three types", partial(fused.projections_case, FEW_ROWS, 1024))
     yield NamedCase("few_rows_matmul", "groups", partial(fused.grouped_projection_case, FEW_ROWS, 8))
-    yield NamedCase("unrounded_matmul", "narrow", partial(fused.projections_case, MORE_ROWS, 256))
+    yield NamedCase("few_rows_matmul", "norm, rounding and parts", partial(fused.projection_chain_case, 3))
+    narrow = "few_rows_matmul" if dispatch.gpu().is_hopper else "unrounded_matmul"
+    yield NamedCase(narrow, "narrow", partial(fused.projections_case, MORE_ROWS, 256))
     yield NamedCase("unrounded_matmul", "groups", partial(fused.grouped_projection_case, MORE_ROWS, 8))
     late = isinstance(model.config, V41Config)
     if late:
