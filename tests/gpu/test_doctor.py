@@ -21,8 +21,8 @@ from tests.support.gpu_compiler import compile_for_h100, compile_lowered, h100s,
 from tests.support.reference_models import FIXTURES
 
 SCALES = {"doctor": kernels.ON_ACCELERATOR, "start-up": kernel_check.SMALL}
-# Those with a kernel on this GPU.
-OPS = [op for op in faults.GPU_OPS if dispatch.gpu().is_hopper or op != "sparse_attention_backward"]
+PORTABLE_OPS = {name: op for name, op in faults.GPU_OPS.items() if name != "sparse_attention_backward"}
+OPS = faults.GPU_OPS if dispatch.gpu().is_hopper else PORTABLE_OPS  # Those with a kernel on this GPU.
 
 
 def model_with(op):
@@ -81,7 +81,8 @@ def abstract(named):
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize(
-    ("device", "platform", "ops"), [("h100", "cuda", faults.GPU_OPS), ("v6e", "tpu", faults.TPU_OPS)]
+    ("device", "platform", "ops"),
+    [("h100", "cuda", faults.GPU_OPS), ("rtx4090", "cuda", PORTABLE_OPS), ("v6e", "tpu", faults.TPU_OPS)],
 )
 def test_every_case_lowers_to_its_kernel(scale, device, platform, ops):
     seen = set()
@@ -91,7 +92,7 @@ def test_every_case_lowers_to_its_kernel(scale, device, platform, ops):
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)),
     ):
         for named in kernels.published_cases("auto", SCALES[scale]):
-            if platform == "tpu" and named.op.startswith("kda"):  # It has no TPU kernel.
+            if named.op in faults.GPU_OPS.keys() - ops:  # It has no kernel there.
                 continue
             function, shapes = abstract(named)
             with dispatch.record() as choices:

@@ -2,7 +2,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import dispatch
-from tests.kernels.backends import TPU, needs_hopper
+from tests.kernels.backends import TPU, needs_gpu
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def _detect_races_on_the_tpu_back_end(request):
         request.getfixturevalue("race_detector")
 
 
-@pytest.fixture(params=["xla", pytest.param("gpu", marks=needs_hopper)])
+@pytest.fixture(params=["xla", pytest.param("gpu", marks=needs_gpu)])
 def backend(request):
     """For the fused ops. Fails a test whose op quietly took XLA in place of its kernel."""
     with dispatch.record() as choices:

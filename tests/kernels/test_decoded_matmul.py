@@ -15,14 +15,14 @@ from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.weight_only import Fp8Channels, Int4, Int4Groups, Int8Channels, NvFp4
 from tests.kernels import stacked
-from tests.kernels.backends import f64, lower_for_cuda, needs_hopper, relative_error
+from tests.kernels.backends import f64, lower_for_cuda, needs_gpu, relative_error
 from tests.kernels.test_quantised_matmul import E2M1, random_rows
 from tests.support.marks import slow
 
 AWQ = Int4(128, "float16", zero_points=True)
 KINDS = ["int8", "fp8_channel", "nvfp4", "fp8_32", AWQ, Int4(32), Int4(0, "float32", zero_points=True)]
 kinds = pytest.mark.parametrize("kind", KINDS, ids=[*KINDS[:4], "awq", "w4a16", "int4_channel"])
-on_gpu = pytest.param({"backend": "gpu"}, id="gpu", marks=needs_hopper)
+on_gpu = pytest.param({"backend": "gpu"}, id="gpu", marks=needs_gpu)
 large = pytest.mark.parametrize("how", [slow({"backend": "xla"}, id="xla"), on_gpu])
 
 

@@ -11,7 +11,7 @@ from scipy.special import expit
 from pallas_kernels.checks import kda as cases
 from pallas_kernels.checks.case import in_stacks
 from pallas_kernels.kda import HeadState, Pool, Projections, kda, plan_step, whole_sequence
-from tests.kernels.backends import f64, needs_hopper, relative_error
+from tests.kernels.backends import f64, needs_gpu, relative_error
 from tests.support.marks import slow
 
 HEADS = 3
@@ -94,7 +94,7 @@ def certain(slot, text, start, end):
     return slot, text, start, end, end, 0
 
 
-GPU = pytest.param("gpu", marks=needs_hopper)
+GPU = pytest.param("gpu", marks=needs_gpu)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.ci), slow("reference"), GPU])

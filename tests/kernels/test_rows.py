@@ -5,7 +5,7 @@ import pytest
 
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain, QuantisedActivations
 from pallas_kernels.rows import Gated, Merge, Norm, Pool, Rotate, Rows, SwiGlu
-from tests.kernels.backends import f64, needs_hopper
+from tests.kernels.backends import f64, needs_gpu
 from tests.kernels.fused import assert_close, normal, rms_norm, sigmoid
 
 BF16 = jnp.dtype("bfloat16")
@@ -100,7 +100,7 @@ def test_gated_rows_are_stored_exactly(backend):
     np.testing.assert_array_equal(rows.put(format, (jnp.ones((4, 512)),), jnp.asarray([3, 1]))[0], expected)
 
 
-@needs_hopper
+@needs_gpu
 def test_the_last_rows_of_a_pool_of_over_4_gib():
     rng, format = np.random.default_rng(8), Plain(1024, jnp.dtype("float32"))
     values, gates, biases = (normal(rng, 4, 512, dtype=np.float32) for _ in range(3))

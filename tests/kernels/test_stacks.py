@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels import dispatch
 from pallas_kernels.common.stacks import StackSlice, read
 from tests.kernels import stacked
-from tests.kernels.backends import GPU, TPU, f64, needs_hopper
+from tests.kernels.backends import GPU, TPU, f64, needs_gpu
 from tests.kernels.stacked import layer_of, over_layers
 from tests.support.marks import slow
 
@@ -108,7 +108,7 @@ GPU_OPS = {
 }
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("name", GPU_OPS)
 def test_gpu_kernels(name):
     with dispatch.record() as choices:
@@ -116,7 +116,7 @@ def test_gpu_kernels(name):
     assert {choice.backend for choice in choices} == {"gpu"}
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("name", ["sorted fp4", "routed fp4", "streamed fp4"])
 def test_a_layer_that_starts_past_4_gib(name):
     op = GPU_OPS[name]

@@ -90,7 +90,7 @@ def compile_lowered(lowered, **options):
 def compile_for(card, function, *args, donate=(), **options):
     """`card` is one of `GPUS`, `args` are arrays or shapes, and `options` are XLA's.
 
-    Use one card a process: Mosaic keeps compiled kernels, whatever card they were for.
+    Use one card a process: Mosaic sets ptxas up once, for the first.
     """
     place = NamedSharding(Mesh(np.array(cards(card)), ("x",)), PartitionSpec())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), args)
