@@ -132,7 +132,8 @@ def test_experts_in_bfloat16(family):
 def test_hyper_connections_in_bfloat16():
     @jax.jit
     def mix(layer, streams):
-        return layer.mlp_hc(streams, layer.mlp_norm, lambda x: x.plain, layer.mlp.shared.gate, "auto")
+        residual = Residual.of(streams)
+        return layer.mlp_hc(residual, layer.mlp_norm, lambda x: x.plain, layer.mlp.shared.gate, "auto").streams()
 
     streams = inputs(TOKENS, 4, 48)
     actual = mix(load_model("v4", BFLOAT16).layers[0], streams.astype(jnp.bfloat16))
