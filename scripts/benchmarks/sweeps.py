@@ -47,6 +47,11 @@ _SHAPES = {
     "attention/odd/3001x64": {"queries": 3001, "heads": 64, "dim": 576, "k": 1500, "rows": 77 * 1024},
     "attention/odd/4096x8": {"queries": 4096, "heads": 8, "dim": 576, "k": 2048, "rows": 32768},
     "attention/odd/b23x16": {"requests": 23, "heads": 16, "dim": 576, "k": 2048, "rows_per_request": 8192},
+    "attention/odd/5000x64-k333": {"queries": 5000, "heads": 64, "dim": 512, "k": 333, "rows": 9 * 1024},
+    "attention/odd/777x40": {"queries": 777, "heads": 40, "dim": 512, "k": 1700, "rows": 100 * 1024},
+    "attention/odd/2500x96": {"queries": 2500, "heads": 96, "dim": 576, "k": 900, "rows": 5 * 1024},
+    "attention/odd/b7x128": {"requests": 7, "heads": 128, "dim": 512, "k": 1000, "rows_per_request": 20 * 1024},
+    "attention/odd/b150x32": {"requests": 150, "heads": 32, "dim": 512, "k": 450, "rows_per_request": 3 * 1024},
     "matmul/fp8/1x32768x1024": {"m": 1, "n": 32768, "k": 1024},
     "matmul/fp8/3001x576x7168": {"m": 3001, "n": 576, "k": 7168},
     **{
