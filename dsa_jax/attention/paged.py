@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -17,9 +18,9 @@ from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
 from pallas_kernels import kda
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import IndexKeys, Stored
+from pallas_kernels.formats import IndexKeys, Plain, Stored
 from pallas_kernels.indexer import select
-from pallas_kernels.indexer.gather import IndexerPath, plan_gather
+from pallas_kernels.indexer.gather import LEAST_TOKENS, IndexerPath, plan_gather
 from pallas_kernels.rows import Rotate, Rows, ring
 from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
@@ -180,9 +181,15 @@ class PagedAttention(AttentionBackend):
             selection, lengths = pools.token_numbers(selection, self.queries.positions, kind.pool)
         return Source(rows, kind.format, selection, lengths, self._query_pages(cache))
 
+    def _unpack(self, kind: Paged | SlidingWindow) -> Callable[..., Array] | None:
+        """The kernel that widens quantised rows ahead of attention, if that may pay."""
+        if self.batch.decode or len(self.queries.tokens) < LEAST_TOKENS:
+            return None
+        return UNPACK.kernel(kind.format, backend=self.backend)
+
     def _unpacked(self, cache: Cache[Paged], source: Source) -> list[Source]:
         kind = cache.kind
-        if self.batch.decode or not (unpack := UNPACK.kernel(kind.format, backend=self.backend)):
+        if not (unpack := self._unpack(kind)):
             return [source]
         plan = self.per_step(
             ("unpacking", kind.ratio), lambda: Unpacking.of(self._pages(kind, self.queries), self._visible(kind))
@@ -242,29 +249,36 @@ class PagedAttention(AttentionBackend):
 
         indices, lengths = self.per_step(("window source", kind.lookback, kind.block_rows), plan)
         (source,), indices = self._slide(cache, rows, indices)
-        return Source(source, kind.format, indices, lengths)
+        if not (unpack := self._unpack(kind)):
+            return Source(source, kind.format, indices, lengths)
+        used = self.per_step(("joined rows", kind.block_rows), lambda: self._slide_plan(cache).joined_rows())
+        wide = unpack(source, kind.format, 1, used, np.array([len(used)], np.int32))
+        return Source(wide, Plain(kind.format.dim, wide.dtype), indices, lengths)
 
     def _slide(self, cache: Cache[SlidingWindow], rows: Rows, indices: Array) -> tuple[Stored, Array]:
         """Keeps `rows`. Returns an array to read from, and where the planned `indices` are in it."""
         layout = cache.kind.format
-        write, _ = self._window_plan(cache)
-        block = cache.kind.block_rows
         layer = 0 if self._repeat is None else self._repeat
         if self.batch.decode:
-            self.caches[cache] = rows.put(layout, self.caches[cache], self._write_rows(cache, write))
+            write = self._write_rows(cache, self._window_plan(cache)[0])
+            self.caches[cache] = rows.put(layout, self.caches[cache], write)
             if self._repeat is not None:
                 indices = jnp.where(indices < 0, -1, indices + layer * self.caches.layer_rows(cache))
             return self.caches[cache], indices
 
-        def plan() -> ring.Slide:
-            used = jnp.isin(jnp.arange(self.caches.slots), self.batch.slots)
-            return ring.Slide.of(write, jnp.repeat(used, block))
-
-        moves = self.per_step(("slide", block), plan)
-        joined, self.caches[cache] = ring.slide(rows, layout, self.caches[cache], layer, moves)
+        joined, self.caches[cache] = ring.slide(rows, layout, self.caches[cache], layer, self._slide_plan(cache))
         if self.snapshots and cache.kind.in_snapshots:
             self.snapshots.take(cache, layer, self.batch, joined)
         return joined, indices
+
+    def _slide_plan(self, cache: Cache[SlidingWindow]) -> ring.Slide:
+        size = cache.kind.block_rows
+
+        def plan() -> ring.Slide:
+            used = jnp.isin(jnp.arange(self.caches.slots), self.batch.slots)
+            return ring.Slide.of(self._window_plan(cache)[0], jnp.repeat(used, size))
+
+        return self.per_step(("slide", size), plan)
 
     def _window_plan(self, cache: Cache[SlidingWindow]) -> tuple[Int[Array, " tokens"], Int[Array, "tokens n"]]:
         """Where each token's row goes, and where its last `lookback` rows are; -1 pads."""

@@ -26,6 +26,11 @@ class Slide(NamedTuple):
         tokens = jnp.where(used, KEPT, UNUSED)
         return Slide(write, tokens.at[jnp.where(write == 0, len(used), write)].set(jnp.arange(len(write)), mode="drop"))
 
+    def joined_rows(self) -> Int[Array, " rows+tokens"]:
+        """The numbers of the rows that `slide` joins, with -1 for those that it leaves undefined."""
+        defined = jnp.concatenate([self.tokens != UNUSED, jnp.ones(len(self.write), bool)])
+        return jnp.where(defined, jnp.arange(len(defined)), -1)
+
 
 def slide(rows: Rows, layout: Format, pool: Stored, layer: Array | int, plan: Slide) -> tuple[Stored, Stored]:
     """Returns the layer's used rings as they were, joined with a row for each token; and the updated pool."""

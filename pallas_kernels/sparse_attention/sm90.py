@@ -28,6 +28,7 @@ from pallas_kernels.rows import Merge, Rows
 from pallas_kernels.sparse_attention import sm90_gather as gather
 from pallas_kernels.sparse_attention import sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
+from pallas_kernels.sparse_attention.sm90_ring import in_any_lane
 from pallas_kernels.sparse_attention.source import Source
 
 HEADS = 64
@@ -35,6 +36,7 @@ TILE = plgpu.Layout.WGMMA
 PER_HEAD = TILE.reduce(1)
 PER_ROW = TILE.reduce(0)
 LOG2_E = math.log2(math.e)
+SLACK = 4.0
 
 
 def unsupported_reason(
@@ -166,6 +168,12 @@ class _Block:
         target = self.smem.q.at[pl.ds(0, self.heads)]
         plgpu.copy_gmem_to_smem(self.q.at[item.token, item.heads], target, self.smem.q_ready)
 
+    def rescale(self, out: Array, factor: Array) -> Array:
+        if self.interpret or not SLACK:
+            return out * _by_head(factor, out)
+        first, _, second, _ = simt.scalars(plgpu.layout_cast(lax.broadcast_in_dim(factor, (HEADS, 8), (0,)), TILE))
+        return lax.cond(in_any_lane((first != 1) | (second != 1)), lambda: out * _by_head(factor, out), lambda: out)
+
     def mix(self, out: Array, half: int, buffer: Array, last: Array) -> Array:
         probs = self.smem.probs
         values = self.smem.rows.at[buffer, :, pl.ds(half * self.half, self.half)]
@@ -230,12 +238,13 @@ class _Block:
 
                 mask = plgpu.load(smem.mask.at[buffer], layout=PER_ROW, optimized=False)
                 scores = scores * (self.scale * LOG2_E) + lax.broadcast_in_dim(mask, scores.shape, (1,))
-                new_peak = jnp.maximum(peak, scores.max(1))
+                new_peak = scores.max(1)
+                new_peak = jnp.where(new_peak > peak + SLACK, new_peak, peak)
                 decay = jnp.exp2(peak - new_peak)
                 probs = jnp.exp2(scores - _by_head(new_peak, scores))
                 self.hand_over(decay, probs.astype(self.q.dtype))
                 total = total * decay + probs.sum(1)
-                return self.mix(out * _by_head(decay, out), 0, buffer, last), new_peak, total
+                return self.mix(self.rescale(out, decay), 0, buffer, last), new_peak, total
 
             # The sink is a first key, with no value.
             sink = self.load_sink(item.heads.start)

@@ -53,8 +53,7 @@ from pallas_kernels.sparse_attention.source import Source
 LOG2_E = math.log2(math.e)
 REGISTERS = ".reg .b32 q<128>, pair<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
-FINISH = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-# A head's peak follows its scores only once they pass it by this, in powers of two. So outputs are seldom rescaled.
+# Peaks follow the scores only once one is passed by this, in powers of two. So outputs are seldom rescaled.
 SLACK = 4.0
 HAND_OVER = 24  # Of a step's 32 products. Mixing the step before then starts just as this one's softmax does.
 SCORING, MIXING, FILLING = 144, 160, 48  # Registers. The first 24 cannot hold a product's operands.
@@ -221,23 +220,32 @@ class _Scorer:
                 text += "".join(f"@padding mov.f32 score{4 * j + 2 * h + i}, 0fFF800000; " for h in range(2))
         simt.ptx(text, *(word >> 2 * (lane() & 3) for word in words))
 
-    def softmax(self, ring: Ring) -> None:
-        text = ".reg .f32 top<2>, decay<2>, sum; .reg .pred p; "
-        scores = [[f"score{4 * j + 2 * h + i}" for j in range(8) for i in range(2)] for h in range(2)]
+    def raise_peaks(self, tops: Sequence[Array]) -> tuple[Array, ...]:
+        """Returns what each head's sums are to be multiplied by."""
+        text = ".reg .f32 top; "
         for h in range(2):
-            text += _fold("max", f"top{h}", scores[h]) + _over_quad("max", f"top{h}")
-            text += f"mul.f32 top{h}, top{h}, scale{h}; "
-            text += f"add.f32 sum, peak{h}, {SLACK}; setp.gt.f32 p, top{h}, sum; selp.f32 top{h}, top{h}, peak{h}, p; "
-            text += f"sub.f32 decay{h}, peak{h}, top{h}; ex2.approx.ftz.f32 decay{h}, decay{h}; "
-            text += f"mov.f32 peak{h}, top{h}; neg.f32 top{h}, top{h}; "
-        text += "st.shared.v2.f32 [$0], {decay0, decay1}; "
+            text += f"mov.f32 top, ${2 + h}; " + _over_quad("max", "top") + f"max.f32 top, top, peak{h}; "
+            text += f"sub.f32 ${h}, peak{h}, top; ex2.approx.ftz.f32 ${h}, ${h}; mov.f32 peak{h}, top; "
+            text += f"mul.f32 total{h}, total{h}, ${h}; "
+        return simt.ptx(text, *tops, out=(jnp.float32,) * 2)
+
+    def softmax(self, ring: Ring) -> None:
+        scores = [[f"score{4 * j + 2 * h + i}" for j in range(8) for i in range(2)] for h in range(2)]
+        text = ".reg .f32 top, rise<2>; "
+        for h in range(2):
+            text += _fold("max", "top", scores[h]) + f"mul.f32 ${h}, top, scale{h}; sub.f32 rise{h}, ${h}, peak{h}; "
+        *tops, rise = simt.ptx(text + "max.f32 $2, rise0, rise1;", out=(jnp.float32,) * 3)
+        decays = lax.cond(in_any_lane(rise > SLACK), self.raise_peaks, lambda _: (jnp.float32(1),) * 2, tops)
+        simt.store_shared(_by_head(ring, sm90_ring.DECAY), *decays)
+
+        text = ".reg .f32 less<2>, sum; neg.f32 less0, peak0; neg.f32 less1, peak1; "
         for i in range(32):
             h = i // 2 % 2
-            text += f"fma.rn.f32 score{i}, score{i}, scale{h}, top{h}; ex2.approx.ftz.f32 score{i}, score{i}; "
+            text += f"fma.rn.f32 score{i}, score{i}, scale{h}, less{h}; ex2.approx.ftz.f32 score{i}, score{i}; "
         text += _round("score", 0)
         for h in range(2):
-            text += _fold("add", "sum", scores[h]) + f"fma.rn.f32 total{h}, total{h}, decay{h}, sum; "
-        simt.ptx(text, _by_head(ring, sm90_ring.DECAY))
+            text += _fold("add", "sum", scores[h]) + f"add.f32 total{h}, total{h}, sum; "
+        simt.ptx(text)
 
     def end(self, item: Item, last: Ring) -> None:
         text = "".join(_over_quad("add", f"total{h}") for h in range(2))
@@ -261,9 +269,10 @@ class _Scorer:
         self.multiply(ring, range(HAND_OVER))
         pl.when((state.last_slot >= 0) & ~is_late)(hand_over)
         self.multiply(ring, range(HAND_OVER, DIM // 16))
-        simt.ptx(FINISH)
-
+        simt.ptx("wgmma.commit_group.sync.aligned;")
         *real, is_last, _ = simt.load_shared(ring.note(sm90_ring.MASK), *[jnp.int32] * 4)
+        simt.ptx("wgmma.wait_group.sync.aligned 0;")
+
         pl.when(in_any_lane(real[0] & real[1] != -1))(partial(self.mask, real))
         self.softmax(ring)
         ring = ring.after_probs()
@@ -294,7 +303,8 @@ class _Mixer:
             for part in range(2):
                 text += descriptor("b", 1, 2 * k * EIGHT_ROWS + 2 * part * COLUMN)
                 text += f"{WGMMA.format(128)} {vector('out', 64 * part, 64)}, a, b, 1, 1, 1, 0, 1; "
-        simt.ptx(text + FINISH, ring.base >> 4, self.values(ring) >> 4)
+        text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        simt.ptx(text, ring.base >> 4, self.values(ring) >> 4)
 
     def rotate(self) -> None:
         simt.ptx("".join(_rotate(f"out{96 + 2 * i}", f"out{97 + 2 * i}", i // 2) for i in range(16)))
@@ -350,7 +360,7 @@ class _Mixer:
 
 def suits(q: Any, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> bool:
     """It takes each head's largest score before scaling it."""
-    fits = q.shape[2] == value_dim == DIM and scale > 0 and 2 * len(q) > multiprocessors()
+    fits = q.shape[2] == value_dim == DIM and scale > 0
     return fits and sm90.unsupported_reason(q, sources, sink, scale, value_dim) is None
 
 

@@ -20,7 +20,7 @@ RESIDENT = 12  # Blocks on a multiprocessor.
 
 @partial(jax.jit, static_argnames=("layout", "page_size"))
 def unpack(pool: Array, layout: Format, page_size: int, pages: Array, used: Array) -> Array:
-    """The rows of the first `used[0]` of `pages`. The rest of the result is undefined."""
+    """The rows of the first `used[0]` of `pages`, except negative ones. The rest of the result is undefined."""
     rows = len(pages) * page_size
     blocks = min(pl.cdiv(rows, ROWS), RESIDENT * multiprocessors())
 
@@ -32,7 +32,9 @@ def unpack(pool: Array, layout: Format, page_size: int, pages: Array, used: Arra
             in_pool = pages[lax.div(row, page_size)] * page_size + lax.rem(row, page_size)
             loaded = sm90_widen.load(pool, layout, in_pool, chunk)
             for group in range(layout.dim // 64):
-                simt.write(out.at[row], 128 * group + 16 * chunk, sm90_widen.widen(layout, loaded, chunk, group), True)
+                simt.write(
+                    out.at[row], 128 * group + 16 * chunk, sm90_widen.widen(layout, loaded, chunk, group), in_pool >= 0
+                )
 
     out_type = jax.ShapeDtypeStruct((rows, layout.dim), jnp.bfloat16)
     return launch(unpack_entries, pool, pages, used, out_type=out_type, blocks=blocks)
