@@ -24,6 +24,7 @@ from pallas_kernels.checks.attention import (
     selection_case,
     slide_case,
     top_k_case,
+    unpack_case,
     window_source,
 )
 from pallas_kernels.checks.case import Case
@@ -35,6 +36,7 @@ from pallas_kernels.common.arrays import LANES, round_up
 from pallas_kernels.formats import BLOCK, Fp8Rows, IndexKeys
 from pallas_kernels.routing import Rule
 from pallas_kernels.scaled_rows import Fp4Keys, Fp4Rows, MxFp8Rows, unwrapped
+from pallas_kernels.sparse_attention import sm90_widen
 
 FEW_ROWS = 8
 MORE_ROWS = 256  # Past the kernel for few rows, and within the one for unrounded rows.
@@ -151,6 +153,8 @@ def _attention(model: Model, queries: Queries) -> Iterator[NamedCase]:
         k = config.indexer.top_k * kind.pool if config.indexer and selects else None
         about = f"{heads} heads, " + (f"k={k}" if k else "every entry")
         yield NamedCase("sparse_attention", about, partial(build, kind, k))
+        if not queries.decode and "sm90" in dispatch.gpu_targets() and sm90_widen.can_widen(kind.format):
+            yield NamedCase("sparse_attention", f"unpacking 1 in {kind.ratio}", partial(unpack_case, _entries(kind)))
     if not kinds:
         yield NamedCase("sparse_attention", f"{heads} heads, window", partial(build, None, None))
 

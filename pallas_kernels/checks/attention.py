@@ -18,6 +18,7 @@ from pallas_kernels.formats import FP8, Format, IndexKeys, as_values
 from pallas_kernels.indexer.gather import IndexerPath, plan_gather
 from pallas_kernels.rows import Norm, Rotate, Rows, ring
 from pallas_kernels.sparse_attention import Source, attend
+from pallas_kernels.sparse_attention.unpacking import UNPACK
 from pallas_kernels.topk import top_k
 
 NEAR_TIES = 1e-2  # The share of a selection that rounding in its scores may change.
@@ -196,6 +197,21 @@ def rotated_attention_case(sources: list[Source], heads: int, dtype: DTypeLike, 
     q, *others = plain.args
     args = q * 3 if normed else q, *others, *jax.device_put((np.cos(angles), np.sin(angles)))
     return replace(plain, function=function, args=args, reference=reference)
+
+
+def unpack_case(cache: Entries) -> Case:
+    """Three of eight pages. The list also has a gap, and goes on past its used part."""
+    layout, _, size = cache
+    listed = np.array([5, -1, 0, 3, 6])
+    defined = np.flatnonzero(np.repeat(listed[:4] >= 0, size))
+
+    def function(pool: Array, pages: Array, used: Array, *, backend: Backend) -> Array:
+        if unpack := UNPACK.kernel(layout, backend=backend):
+            return unpack(pool, layout, size, pages, used)[defined]
+        return layout.decode((pool[(pages[:, None] * size + jnp.arange(size)).ravel()[defined]],))
+
+    args = _stored(0, 8 * size, layout), _integers(listed), _integers([4])
+    return Case(function, args, tolerance=0, bytes=len(defined) * (layout.row_bytes + 2 * layout.dim))
 
 
 def slide_case(tokens: int, layout: Format, dtype: DTypeLike, block: int = 8) -> Case:

@@ -16,6 +16,7 @@ from pallas_kernels.indexer.gather import plan_gather
 from pallas_kernels.routing import Rule
 from pallas_kernels.rows import Norm, Pool, Rotate, Rows
 from pallas_kernels.sparse_attention import Source, attend, sm90_backward
+from pallas_kernels.sparse_attention.unpacking import UNPACK
 from pallas_kernels.weight_only import Int4
 from tests.kernels import stacked
 from tests.kernels.stacked import BF16, F32, Op, layer_of, spec
@@ -26,8 +27,6 @@ pytestmark = [needs_cuda_plugin, pytest.mark.slow]
 LAYERS = 3
 POOL_ROWS = 2**24
 ALLOWED_SPILLS = {}  # In bytes.
-if jax.__version_info__ >= (0, 12):
-    ALLOWED_SPILLS["sparse_attention_kernel"] = 24  # With V4's FP8 rows in prefill. This has not been timed.
 
 
 def integers(*shape):
@@ -56,17 +55,31 @@ def selection(tokens, heads, page, k):
     return Op(function, (q, pool, spec(F32, tokens, heads), integers(tokens), pages_of(tokens, page)), None)
 
 
-def attention(tokens, heads, layout, page, k):
+def attention(tokens, heads, layout, page, k, unpacked=False):
     def function(inputs, sink):
-        return attend(*inputs, scale=0.1, value_dim=512, sink=sink)
+        q, sources, rotate = inputs
+        rows = Rows(q, "auto").then(Norm(None, 1e-6), rotate) if rotate else q
+        return attend(rows, sources, scale=0.1, value_dim=512, sink=sink, out_rope=rotate)
 
-    (rows,) = pool_of(layout)
+    def source(layout, indices, pages=None):
+        return Source(*pool_of(layout), layout, indices, integers(tokens), pages)
+
+    wide = Plain(layout.dim, BF16)
     indices = integers(tokens, k) if k else None
-    sources = [Source(rows, layout, indices, integers(tokens), pages_of(tokens, page))]
-    is_v4 = layout.dim == 512
-    if is_v4:
-        sources.insert(0, Source(rows, layout, integers(tokens, 128), integers(tokens)))
-    return Op(function, (spec(BF16, tokens, heads, layout.dim), sources), spec(F32, heads) if is_v4 else None)
+    sources = [source(one, indices, pages_of(tokens, page)) for one in ([layout, wide] if unpacked else [layout])]
+    q = spec(BF16, tokens, heads, layout.dim)
+    if layout.dim != 512:
+        return Op(function, (q, sources, None), None)
+    window = source(wide if unpacked else layout, integers(tokens, 128))
+    return Op(function, (q, [window, *sources], rope(tokens)), spec(F32, heads))
+
+
+def unpacking(layout):
+    def function(inputs, _):
+        pool, *pages = inputs
+        return UNPACK.kernel(layout, backend="auto")(pool, layout, 64, *pages)
+
+    return Op(function, (*pool_of(layout), integers(1024), integers(1)), None)
 
 
 def attention_backward(heads, dim):
@@ -191,11 +204,16 @@ KERNELS = {
     "index_logits_decode": {"V4-Flash": selection(64, 64, 64, 512), "GLM-5": selection(1, 32, 256, 2048)},
     "index_logits_prefill": {"V4-Pro": selection(8192, 64, 64, 1024), "GLM-5": selection(512, 32, 256, 2048)},
     "sparse_attention_backward_kernel": {"V3.2": attention_backward(128, 576), "V4": attention_backward(64, 512)},
-    "sparse_attention_kernel": {
-        "V4-Flash": attention(8192, 64, V4_ROWS, 64, 512),
+    "unpack_entries": {"V4": unpacking(V4_ROWS)},
+    "sparse_attention_pipelined": {
+        "V4-Flash": attention(8192, 64, V4_ROWS, 64, 512, unpacked=True),
+        "V4-Flash drafts": attention(256, 64, V4_ROWS, 64, 512),
         "V4-Flash C128 8 heads": attention(1, 8, V4_ROWS, 2, None),
         "V4-Pro 32 heads": attention(64, 32, Plain(512, BF16), 64, 1024),
+    },
+    "sparse_attention_kernel": {
         "V3.2": attention(64, 128, V32_ROWS, 256, 2048),
+        "GLM-5": attention(8192, 64, V32_ROWS, 256, 2048, unpacked=True),
         "GLM-4.7-Flash": attention(8192, 20, Plain(576, BF16), 256, None),
     },
 }
