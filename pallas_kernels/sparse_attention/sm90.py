@@ -36,6 +36,7 @@ TILE = plgpu.Layout.WGMMA
 PER_HEAD = TILE.reduce(1)
 PER_ROW = TILE.reduce(0)
 LOG2_E = math.log2(math.e)
+# A head's peak follows its scores only once they pass it by this, in powers of two. So outputs are seldom rescaled.
 SLACK = 4.0
 
 
@@ -169,7 +170,7 @@ class _Block:
         plgpu.copy_gmem_to_smem(self.q.at[item.token, item.heads], target, self.smem.q_ready)
 
     def rescale(self, out: Array, factor: Array) -> Array:
-        if self.interpret or not SLACK:
+        if self.interpret:
             return out * _by_head(factor, out)
         first, _, second, _ = simt.scalars(plgpu.layout_cast(lax.broadcast_in_dim(factor, (HEADS, 8), (0,)), TILE))
         return lax.cond(in_any_lane((first != 1) | (second != 1)), lambda: out * _by_head(factor, out), lambda: out)
@@ -333,7 +334,8 @@ def launch_kernel(
     items = tokens * pl.cdiv(heads, HEADS)
     splits = _splits(items, sum(pl.cdiv(source.slots, ROWS) for source in sources))
     unmerged = unmerged or splits > 1
-    blocks = min(items * splits, 2 if interpret else multiprocessors())
+    rounds = pl.cdiv(items * splits, 2 if interpret else multiprocessors())
+    blocks = pl.cdiv(items * splits, rounds)  # More would finish no sooner, and share the L2 cache's bandwidth.
     padded_heads = max(heads, HEADS)
 
     def sparse_attention_kernel(q: Ref, sources: Sequence[Source], sink: Ref, out: Ref, *rest: Any) -> None:

@@ -21,7 +21,6 @@ from pallas_kernels.sparse_attention.sm90_lookup import Lookup
 from pallas_kernels.sparse_attention.sm90_ring import COLUMN, EIGHT_ROWS, Items, Ring, lane, warp
 from pallas_kernels.sparse_attention.source import Source
 
-PREFETCH = False
 TURNS = range(4)
 BATCHES = (7, 0, 1, 2), (3, 4, 5, 6)  # Columns that are stored together. The last holds the most registers.
 
@@ -134,22 +133,12 @@ class Filler:
         else:
             _stage(source, rows, ring)
 
-    def prefetch_rows(self, rows: Array, n: int) -> None:
-        """Two lanes have each."""
-        source = self.sources[n]
-        size = source.format.row_bytes
-        if not isinstance(source.format, Plain):
-            for line in range(0, size + 127, 256):
-                simt.prefetch(source.rows.at[rows], jnp.minimum(line + 8 * (lane() & 16), size - 1), rows >= 0)
-
     def step(self, lookup: Lookup, last: Array, step: Array, carry: tuple[Array, Array, Ring]) -> tuple:
         rows, entries, ring = carry
         next_rows = lookup.start_row(step + 1, entries)
         entries = lookup.entry(step + 2)
         _claim(ring, rows, step == last)
         lookup.in_source(step, partial(self.copy, rows, ring))
-        if PREFETCH:
-            lookup.in_source(step + 1, partial(self.prefetch_rows, next_rows()))
         formats = [source.format for source in self.sources]
         for layout in dict.fromkeys(one for one in formats if not isinstance(one, Plain)):
             is_next = reduce(or_, (lookup.source_at(step) == n for n, one in enumerate(formats) if one == layout))

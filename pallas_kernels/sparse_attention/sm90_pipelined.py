@@ -8,7 +8,6 @@ The large arrays are named PTX registers, which outlive each piece of PTX. In a 
 4 j + 2 h and the next are columns 8 j + 2 (lane % 4) and the next, of head 16 warp + lane // 4 + 8 h.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +26,7 @@ from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.rows import Merge, Norm, Rotate, Rows
 from pallas_kernels.sparse_attention import sm90, sm90_fill, sm90_ring, sm90_widen
+from pallas_kernels.sparse_attention.sm90 import LOG2_E, SLACK
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
 from pallas_kernels.sparse_attention.sm90_ring import (
     COLUMN,
@@ -50,11 +50,8 @@ from pallas_kernels.sparse_attention.sm90_ring import (
 )
 from pallas_kernels.sparse_attention.source import Source
 
-LOG2_E = math.log2(math.e)
 REGISTERS = ".reg .b32 q<128>, pair<16>; .reg .f32 score<32>, out<128>, scale<2>, peak<2>, total<2>, cos<8>, sin<8>;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16"
-# Peaks follow the scores only once one is passed by this, in powers of two. So outputs are seldom rescaled.
-SLACK = 4.0
 HAND_OVER = 24  # Of a step's 32 products. Mixing the step before then starts just as this one's softmax does.
 SCORING, MIXING, FILLING = 144, 160, 48  # Registers. The first 24 cannot hold a product's operands.
 

@@ -27,6 +27,8 @@ pytestmark = [needs_cuda_plugin, pytest.mark.slow]
 LAYERS = 3
 POOL_ROWS = 2**24
 ALLOWED_SPILLS = {}  # In bytes.
+if jax.__version_info__ >= (0, 12):
+    ALLOWED_SPILLS["sparse_attention_kernel"] = 4  # With two sources. This has not been timed.
 
 
 def integers(*shape):
