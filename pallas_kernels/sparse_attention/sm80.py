@@ -1,7 +1,7 @@
 """Sparse attention for any GPU from Ampere on. A block takes up to 64 heads of one token, over some of its rows.
 
-Each step gathers 32 rows. The queries and the output stay in registers, so a group of 16 heads is shared by two or four
-warps. Each scores a part of the channels, they add up their scores, and each mixes a part of the values.
+Each step gathers 32 rows. The queries and the output stay in registers, so four warps share a group of 16 or 32 heads.
+Each scores a quarter of the channels, takes the softmax of some of the heads, and mixes a quarter of the values.
 """
 
 import math
@@ -23,35 +23,31 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import Plain
-from pallas_kernels.gpus import KIB
+from pallas_kernels.gpus import KIB, PORTABLE_SHARED_BYTES
 from pallas_kernels.rows import Merge
 from pallas_kernels.sparse_attention import sm80_gather as gather
 from pallas_kernels.sparse_attention import sm80_warp as warp
-from pallas_kernels.sparse_attention.sm80_warp import HEADS, ROWS, Softmax, Strip
+from pallas_kernels.sparse_attention.sm80_warp import PEERS, ROWS, Softmax, Warp
 from pallas_kernels.sparse_attention.source import Source
 
-SPAN = 32  # Steps whose rows are looked up at once. The table of row numbers holds two spans.
+LONGEST_SPAN = 32  # Steps whose rows are looked up at once. The table of row numbers holds two spans.
 MOST_SPLITS = 32
 FIRST_BARRIER = 8  # Each group has one. Mosaic's own have the lowest numbers.
 LOG2_E = math.log2(math.e)
 
 
 class Plan(NamedTuple):
-    groups: int  # Of 16 heads, in a block.
+    heads: int  # In a block: 16, 32 or 64.
     splits: int  # Blocks that share a token's rows.
+    mode: int = 0
 
     @property
-    def parts(self) -> int:
-        """The warps of a group. A block has at least four."""
-        return 4 if self.groups == 1 else 2
-
-    @property
-    def heads(self) -> int:
-        return HEADS * self.groups
+    def groups(self) -> int:
+        return pl.cdiv(self.heads, 32)
 
     @property
     def threads(self) -> int:
-        return WARP * self.groups * self.parts
+        return self.groups * PEERS * WARP
 
     def blocks(self, tokens: int, heads: int) -> int:
         return tokens * self.splits * pl.cdiv(heads, self.heads)
@@ -70,15 +66,19 @@ def _staged_bytes(sources: Sequence[Source]) -> int:
 
 class _Shared[T](NamedTuple):
     rows: T  # Two tiles, or a tile and the staged rows. The queries and the output pass through here too.
-    scores: T
+    mailboxes: T
     table: T
 
 
 def _shared_bytes(plan: Plan, dim: int, sources: Sequence[Source]) -> _Shared[int]:
     row_bytes = 2 * dim
     gathered = ROWS * (row_bytes + (_staged_bytes(sources) or row_bytes))
-    scores = plan.groups * plan.parts * warp.SCORES_BYTES
-    return _Shared(max(gathered, plan.heads * row_bytes), scores, table=4 * 2 * SPAN * ROWS)
+    rows = max(gathered, plan.heads * row_bytes)
+    mailboxes = plan.groups * warp.MAILBOXES_BYTES
+    table = 2 * LONGEST_SPAN * 4 * ROWS
+    while rows + mailboxes + table > PORTABLE_SHARED_BYTES:
+        table //= 2
+    return _Shared(rows, mailboxes, table)
 
 
 def _resident_blocks(plan: Plan, dim: int, sources: Sequence[Source]) -> int:
@@ -90,13 +90,13 @@ def _resident_blocks(plan: Plan, dim: int, sources: Sequence[Source]) -> int:
 
 def _plan(tokens: int, heads: int, dim: int, sources: Sequence[Source]) -> Plan:
     """Tokens that are too few to fill the GPU are split by their rows, and then by their heads."""
-    plan = Plan(groups=min(pl.next_power_of_2(pl.cdiv(heads, HEADS)), 4), splits=1)
+    plan = Plan(heads=min(max(pl.next_power_of_2(heads), 16), 64), splits=1)
     room = _resident_blocks(plan, dim, sources) // plan.blocks(tokens, heads)
     steps = _most_steps(sources)
     each = pl.cdiv(steps, max(min(room, MOST_SPLITS), 1))
     plan = plan._replace(splits=pl.cdiv(steps, each))
-    while plan.groups > 1 and 2 * plan.blocks(tokens, heads) <= dispatch.multiprocessors():
-        plan = plan._replace(groups=plan.groups // 2)
+    while plan.heads > 16 and 2 * plan.blocks(tokens, heads) <= dispatch.multiprocessors():
+        plan = plan._replace(heads=plan.heads // 2)
     return plan
 
 
@@ -116,14 +116,15 @@ class _Block:
         _, self.heads, self.dim = self.q.shape
         self.row_bytes = 2 * self.dim
         self.staged_bytes = _staged_bytes(self.sources)
-        self.tiles, self.scores, self.table = map(simt.shared_address, self.smem)
+        self.tiles, self.mailboxes, self.table = map(simt.shared_address, self.smem)
+        self.span = self.smem.table.size // (2 * ROWS)
 
         self.thread = simt.thread_id()
         self.lane = self.thread & (WARP - 1)
         self.chunk = self.thread & (gather.THREADS_PER_ROW - 1)
-        self.warp = self.thread >> 5
-        self.group = self.warp >> (plan.parts.bit_length() - 1)
-        self.part = self.warp & (plan.parts - 1)
+        self.group = self.thread >> 7
+        self.part = (self.thread >> 5) & (PEERS - 1)
+        self.octets = plan.heads // (8 * plan.groups)
 
         block = lax.axis_index("block")
         head_blocks = pl.cdiv(self.heads, plan.heads)
@@ -148,17 +149,21 @@ class _Block:
 
     def numbers(self, step: Array | int) -> Array:
         """The address of a step's row numbers."""
-        return self.table + (step & (2 * SPAN - 1)) * (4 * ROWS)
+        return self.table + (step & (2 * self.span - 1)) * (4 * ROWS)
 
     def look_up(self, step: Array | int) -> None:
         """Fill the table for the span that begins at `step`."""
         threads = self.plan.threads
-        steps = min(SPAN, pl.cdiv(_most_steps(self.sources), self.plan.splits))
+        steps = min(self.span, pl.cdiv(_most_steps(self.sources), self.plan.splits))
         slots = [step * ROWS + first + self.thread for first in range(0, steps * ROWS, threads)]
         found = [
             gather.find_rows(source, self.token, length, [slot - bound * ROWS for slot in slots])
             for source, length, bound in zip(self.sources, self.lengths, self.bounds, strict=False)
         ]
+        if self.plan.mode == 1:
+            for source, bound in zip(self.sources, self.bounds, strict=False):
+                slot = slots[0] + (self.span - bound) * ROWS
+                simt.prefetch(source.indices.at[self.token], 4 * slot, (slot >= 0) & (slot < source.slots))
         first = self.numbers(step) + 4 * self.thread
         for i, rows in enumerate(zip(*found, strict=True)):
             simt.store_shared(first + 4 * i * threads, reduce(lax.max, rows))
@@ -204,15 +209,17 @@ class _Block:
             self.each_row(step, widen)
             simt.sync_block()
         self.start_gather(step + 1)
-        if _most_steps(self.sources) > SPAN * self.plan.splits:
-            is_due = (step & (SPAN - 1) == 0) & (step + SPAN < self.steps)
-            pl.when(is_due)(lambda: self.look_up(step + SPAN))
+        if _most_steps(self.sources) > self.span * self.plan.splits:
+            is_due = (step & (self.span - 1) == 0) & (step + self.span < self.steps)
+            pl.when(is_due)(lambda: self.look_up(step + self.span))
 
-    def strip(self, tile: Array, row: Array, chunk: Array | int, byte: Array | int = 0) -> Strip:
-        """This warp's part of a tile, in which this lane points at a byte of a row's chunk."""
-        width = 128 // self.plan.parts
-        swizzled = (self.part * (width // 16) + chunk) ^ (row & 7)
-        return Strip(tile + row * self.row_bytes + 16 * swizzled + byte, self.row_bytes, width)
+    def in_quarter(self, row: Array, chunk: Array | int) -> Array:
+        """The offset of one of this warp's two chunks in a row's first line."""
+        return row * self.row_bytes + 16 * ((2 * self.part + chunk) ^ (row & 7))
+
+    def head(self, counted: Array) -> Array:
+        """Which of the block's heads this warp counts so, from its own octet."""
+        return 8 * self.octets * self.group + (counted ^ 8 * (self.part & (self.octets - 1)))
 
     def start_queries(self) -> None:
         for place in self.places(self.plan.heads):
@@ -220,58 +227,51 @@ class _Block:
             row = jnp.where(head < self.heads, head, -1)
             gather.start_copy(self.q.at[self.token], row, self.tiles + self.in_tile(place), self.chunk)
 
-    def my_heads(self) -> list[Array]:
-        upper = self.first_head + HEADS * self.group + (self.lane >> 2)
-        return [upper, upper + 8]
-
     def start_softmax(self) -> Softmax:
         """The sink is a first key, with no value. Kept finite, it also gives zeros to a token that reads nothing."""
-        peaks = [jnp.float32(-1e30)] * 2
+        peak = jnp.float32(-1e30)
         if self.sink is not None:
-            logits = [self.sink[jnp.minimum(head, self.heads - 1)].astype(jnp.float32) for head in self.my_heads()]
-            peaks = [jnp.where(self.split == 0, jnp.maximum(x * LOG2_E, -1e30), -1e30) for x in logits]
-        return Softmax(peaks, [jnp.float32(1 / 4)] * 2)
+            head = jnp.minimum(self.first_head + self.head(self.lane >> 2), self.heads - 1)
+            logit = self.sink[head].astype(jnp.float32) * LOG2_E
+            peak = jnp.where(self.split == 0, jnp.maximum(logit, peak), peak)
+        return Softmax(peak, jnp.float32(1 / 4))
 
     def run(self) -> None:
-        parts = self.plan.parts
-        value_dim = self.out.shape[3]
+        box = self.mailboxes + self.group * warp.MAILBOXES_BYTES + self.part * warp.BOX
+        me = Warp(self.octets, self.row_bytes, self.lane, box, FIRST_BARRIER + self.group)
         self.start_queries()
         softmax = self.start_softmax()
         self.share_steps()
         self.look_up(0)
         _finish_copies()
-        group_rows = self.tiles + self.group * (HEADS * self.row_bytes)
-        queries = warp.load_queries(self.strip(group_rows, *mma.a_place(self.lane)))
+        row, chunk = mma.a_place(self.lane)
+        heads = [self.head(first + row) for first in range(0, 8 * self.octets, 16)]
+        queries = me.load_queries([self.tiles + self.in_quarter(head, chunk) for head in heads])
         simt.sync_block()
         self.start_gather(0)
-
-        mine, *others = (self.scores + (self.warp ^ i) * warp.SCORES_BYTES + 16 * self.lane for i in range(parts))
 
         def attend_to_tile(step: Array, carry: tuple[Values, Softmax]) -> tuple[Values, Softmax]:
             sums, softmax = carry
             self.advance(step)
-            scores = warp.score(queries, self.strip(self.tile(step), *mma.b_place(self.lane)))
-            scores = warp.add_across_warps(scores, mine, others, barrier=FIRST_BARRIER + self.group)
+            scores = me.score(queries, self.tile(step) + self.in_quarter(*mma.b_place(self.lane)))
             scores = warp.scale_and_mask(scores, self.scale * LOG2_E, self.numbers(step) + 8 * (self.lane & 3))
-            weights, decays, softmax = warp.weigh(scores, softmax)
-            values = self.strip(self.tile(step), *mma.a_place(self.lane))
-            return warp.mix(sums, decays, weights, values), softmax
+            weights, decay, softmax = warp.weigh(scores, softmax)
+            return me.mix(sums, decay, weights, self.tile(step) + self.in_quarter(row, chunk)), softmax
 
-        zeros = [jnp.float32(0)] * (HEADS * value_dim // (WARP * parts))
-        sums, softmax = lax.fori_loop(0, self.steps, attend_to_tile, (zeros, softmax))
-        self.write(sums, softmax, group_rows)
+        zeros = [jnp.float32(0)] * (self.plan.heads * self.out.shape[3] // self.plan.threads)
+        self.write(me, *lax.fori_loop(0, self.steps, attend_to_tile, (zeros, softmax)))
 
-    def write(self, sums: Values, softmax: Softmax, group_rows: Array) -> None:
-        totals = [lanes.across(lax.add, total, 4) for total in softmax.totals]
+    def write(self, me: Warp, sums: Values, softmax: Softmax) -> None:
+        total = lanes.across(lax.add, softmax.total, 4)
+        heads = [self.head(8 * octet + (self.lane >> 2)) for octet in range(self.octets)]
         if self.log_totals is not None:
-            for head, peak, total in zip(self.my_heads(), softmax.peaks, totals, strict=True):
-                is_writer = (head < self.heads) & (self.part == 0) & (self.lane & 3 == 0)
-                log_total = peak / LOG2_E + jnp.log(total)
-                simt.write(self.log_totals.at[self.split, self.token], 4 * head, [log_total], is_writer)
+            head = self.first_head + heads[0]
+            is_writer = (head < self.heads) & (self.part < self.octets) & (self.lane & 3 == 0)
+            log_total = softmax.peak / LOG2_E + jnp.log(total)
+            simt.write(self.log_totals.at[self.split, self.token], 4 * head, [log_total], is_writer)
 
-        simt.sync_block()
-        staged = self.strip(group_rows, self.lane >> 2, 0, 4 * (self.lane & 3))
-        warp.store_output(sums, [lanes.reciprocal(total) for total in totals], staged)
+        targets = [self.tiles + self.in_quarter(head, 0) + 4 * (self.lane & 3) for head in heads]
+        me.store_output(sums, lanes.reciprocal(total), targets)
         simt.sync_block()
         out = self.out.at[self.split, self.token]
         for place in self.places(self.plan.heads):
