@@ -27,6 +27,10 @@ def _on_sm80(*args: Any) -> tuple[Array, Array]:
     return out, jax.nn.logsumexp(merge.log_totals, axis=0)
 
 
+def _portable_is_faster(*args: Any) -> bool:
+    return sm90.unsupported_reason(*args) is None and sm80.beats_hoppers(*args)
+
+
 def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
     """The kernel keeps no log-sum-exp, so XLA scores the rows again, and mixes a single channel."""
     return tpu.attend(*args, interpret=interpret), xla.attend_with_lse(*args[:-1], 1)[1]
@@ -35,6 +39,7 @@ def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
 ATTEND = Op(
     "sparse_attention",
     Implementation("sm90", sm90_pipelined.attend, when=sm90_pipelined.suits),
+    Implementation("sm80", sm80.attend, when=_portable_is_faster),
     Implementation("sm90", sm90.attend, sm90.unsupported_reason, interpretable=True),
     Implementation("sm80", sm80.attend, sm90.unsupported_reason),
     Implementation("tpu", tpu.attend, tpu.unsupported_reason, interpretable=True),

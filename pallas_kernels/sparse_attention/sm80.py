@@ -39,7 +39,6 @@ LOG2_E = math.log2(math.e)
 class Plan(NamedTuple):
     heads: int  # In a block: 16, 32 or 64.
     splits: int  # Blocks that share a token's rows.
-    mode: int = 0
 
     @property
     def groups(self) -> int:
@@ -160,10 +159,6 @@ class _Block:
             gather.find_rows(source, self.token, length, [slot - bound * ROWS for slot in slots])
             for source, length, bound in zip(self.sources, self.lengths, self.bounds, strict=False)
         ]
-        if self.plan.mode == 1:
-            for source, bound in zip(self.sources, self.bounds, strict=False):
-                slot = slots[0] + (self.span - bound) * ROWS
-                simt.prefetch(source.indices.at[self.token], 4 * slot, (slot >= 0) & (slot < source.slots))
         first = self.numbers(step) + 4 * self.thread
         for i, rows in enumerate(zip(*found, strict=True)):
             simt.store_shared(first + 4 * i * threads, reduce(lax.max, rows))
@@ -283,6 +278,12 @@ def _finish_copies() -> None:
     """Every thread's."""
     simt.ptx("cp.async.wait_all;")
     simt.sync_block()
+
+
+def beats_hoppers(q: Array, sources: Sequence[Source], *_: Any) -> bool:
+    """In decode with few heads or very few tokens, where Hopper's blocks of 64 heads are mostly idle or too few."""
+    plan = _plan(*q.shape, sources)
+    return plan.heads == 16 and plan.splits > 1
 
 
 def attend(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Array | Merge:

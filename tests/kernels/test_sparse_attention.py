@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import dispatch
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import Fp8Rows, Plain
 from pallas_kernels.sparse_attention import Source, attend
@@ -90,6 +91,20 @@ def test_a_gpus_block_reads_any_number_of_rows(tokens, heads, k):
 
 
 @needs_gpu
+@pytest.mark.parametrize(("tokens", "heads", "dim", "value_dim"), [(3, 8, 192, 128), (300, 40, 448, 384)])
+def test_a_gpus_log_sum_exp_and_narrow_rows(tokens, heads, dim, value_dim):
+    rng = np.random.default_rng(0)
+    q, kv = (rng.normal(size=shape).astype(BF16) for shape in [(tokens, heads, dim), (100, dim)])
+    indices = rng.integers(0, 100, (tokens, 150))
+    indices[1] = -1
+    found, lse = pk.sparse_attention(q, kv, indices, scale=0.1, value_dim=value_dim, return_lse=True, **GPU)
+    rows = [kv[row[row >= 0]] for row in indices]
+    assert_close(found, [attention_of(x, mine, 0.1, value_dim, None) for x, mine in zip(q, rows, strict=True)])
+    totals = [np.exp(0.1 * f64(x) @ f64(mine).T).sum(1) for x, mine in zip(q, rows, strict=True)]
+    np.testing.assert_allclose(np.exp(lse), totals, rtol=1e-3)
+
+
+@needs_gpu
 @pytest.mark.parametrize(("tokens", "heads"), [(2, 16), (300, 64)])
 def test_scores_that_keep_rising_or_falling(tokens, heads):
     """Over far more than float32's exponents span, and at another rate for each head."""
@@ -156,6 +171,18 @@ def test_last_rows_of_a_pool_of_over_2_to_the_31_values(backend):
     options = {"scale": 0.1, "value_dim": 512, "backend": backend}
     far = pk.sparse_attention(q, jnp.pad(kv, ((rows, 0), (0, 0))), indices + rows, **options)
     np.testing.assert_array_equal(far, pk.sparse_attention(q, kv, indices, **options))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kernel"), [(1, 64, "Ampere"), (64, 16, "Ampere"), (64, 64, "Hopper"), (4096, 8, "Hopper")]
+)
+def test_hopper_takes_the_portable_kernel_for_small_decode_steps(tokens, heads, kernel):
+    q, kv = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(tokens, heads, 576), (500, 576)])
+    indices = jax.ShapeDtypeStruct((tokens, 640), jnp.int32)
+    with dispatch.assume("h100"), dispatch.record() as choices:
+        jax.eval_shape(lambda *args: pk.sparse_attention(*args, scale=0.1, value_dim=512), q, kv, indices)
+    assert kernel in choices[0].reason
 
 
 @pytest.mark.parametrize("layout", FORMATS)
