@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import dispatch
 from pallas_kernels.formats import FP8, Fp8SmallBlocks, QuantisedActivations
 from pallas_kernels.matmul import sm90_streamed
 from pallas_kernels.matmul.product import Normed, Product
 from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
 from pallas_kernels.rows import Norm
-from tests.kernels.backends import f64, lower_for_cuda, needs_hopper
+from tests.kernels.backends import f64, lower_for_cuda, needs_gpu, only_on_hopper
 from tests.kernels.fused import assert_close, normal
 from tests.kernels.test_quantised_matmul import random_rows, random_weights
 
@@ -26,7 +27,7 @@ def fp8_weights(rng, shape, small_blocks):
     return jax.device_put(Fp8SmallBlocks(values, exponents.astype(np.uint8))), exact
 
 
-@needs_hopper
+@only_on_hopper
 @pytest.mark.parametrize(
     ("rows", "tile", "splits", "slices"),
     [(1, 8, 1, 8), (7, 8, 1, 4), (13, 16, 1, 8), (16, 16, 1, 2), (3, 8, 2, 1), (21, 24, 3, 1), (100, 56, 7, 1)],
@@ -49,7 +50,7 @@ def test_every_way_to_share_out_the_work(rows, tile, splits, slices):
         assert_close(result, expected, most)
 
 
-@needs_hopper
+@only_on_hopper
 @pytest.mark.parametrize(("rows", "inputs", "ue8m0"), [(1, 1024, True), (4, 1280, True), (3, 2048, False)])
 def test_rows_are_normed_and_rounded_on_the_way_in(rows, inputs, ue8m0):
     rng = np.random.default_rng(rows)
@@ -62,7 +63,7 @@ def test_rows_are_normed_and_rounded_on_the_way_in(rows, inputs, ue8m0):
     assert_close(found, f64(rounded.expand(jnp.float32)) @ exact.T)
 
 
-@needs_hopper
+@only_on_hopper
 @pytest.mark.parametrize(("rows", "ue8m0"), [(1, True), (37, False)])
 def test_results_are_rounded_on_the_way_out(rows, ue8m0):
     rng = np.random.default_rng(rows)
@@ -76,7 +77,7 @@ def test_results_are_rounded_on_the_way_out(rows, ue8m0):
     assert_close(rounded.expand(jnp.float32), f64(wanted.expand(jnp.float32)))
 
 
-@needs_hopper
+@needs_gpu
 @pytest.mark.parametrize("rows", [2, 40])
 def test_groups_in_bfloat16(rows):
     rng = np.random.default_rng(rows)
@@ -101,5 +102,6 @@ def test_a_norm_needs_no_launch_of_its_own():
         return project([Product(rounded, weight, BF16, origin=Normed(x, gains, 1e-6, True))], "gpu")
 
     rng = np.random.default_rng(0)
-    text = lower_for_cuda(step, normal(rng, 1, 256), jnp.ones(256), random_weights(rng, (128, 256), False)[0])
+    with dispatch.assume("h100"):
+        text = lower_for_cuda(step, normal(rng, 1, 256), jnp.ones(256), random_weights(rng, (128, 256), False)[0])
     assert "streamed_matmul" in text and "cosine" not in text
