@@ -40,12 +40,12 @@ def unsupported_reason(x: Activations, chosen: Array, experts: int) -> str | Non
 
 @partial(jax.jit, static_argnames="experts")
 def sort_rows(x: Activations, chosen: Array, experts: int) -> tuple[Activations, Array, Array]:
-    sizes, places = _find_places(chosen.ravel(), experts)
+    sizes, places = find_places(chosen.ravel(), experts)
     places = places.reshape(chosen.shape)
     return _copy_to_places(x, places), sizes, places
 
 
-def _find_places(chosen: Array, experts: int) -> tuple[Array, Array]:
+def find_places(chosen: Array, experts: int) -> tuple[Array, Array]:
     """A choice that is no expert gets the place -1."""
     rows = len(chosen)
 

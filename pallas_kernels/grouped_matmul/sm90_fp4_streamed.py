@@ -1,12 +1,12 @@
-"""FP4 experts with tens of rows each, as in a step with drafts, where the time should go on reading the weights.
+"""Both products of FP4 experts, with the `Gate` between them, for 8 to 120 rows an expert.
 
-The weights are the tensor cores' first operand, so they become FP8 in registers, against the largest scale among 256
-inputs of their output. Sixteen warps multiply, and a thread has an output in each half of an item's 256. In the first
-product these are a channel's gate and its other factor.
+The weights are the tensor cores' first operand, so they become FP8 in registers, against their output's largest scale.
+They come in two parts, which in the first product are the gate and the other factor. One warp copies the weights, one
+the rows, and two take the results from shared memory, while the rest multiply.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -22,42 +22,24 @@ from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.lanes import WARP
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref, TensorMap
-from pallas_kernels.common.tiles import ALIGN, Tiles
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, MxFp4, Quantised, QuantisedActivations, merge_parts
-from pallas_kernels.grouped_matmul.sm90_fp4_rows import MOST_EXPERTS, MOST_ROWS, STEP, TILE, Lines, sort
+from pallas_kernels.grouped_matmul import sm80_sort
+from pallas_kernels.grouped_matmul.sm90_fp4_rows import ALIGN, Lines, sort
+from pallas_kernels.grouped_matmul.sm90_fp4_steps import SLOTS, STEP, Loop, Shape, ending
 from pallas_kernels.matmul import sm90_fp4
 from pallas_kernels.matmul import sm90_ring as ring
 from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.sm90_ring import Matrices, Ring
-from pallas_kernels.matmul.sm90_walk import Item, Walk
 
-WARPS = 16
-STAGES = 4
-SLOTS = 8  # Steps whose exponents have room.
-HALF = 128 * STEP // 2  # Bytes of a step's weights, for half of the outputs.
-STAGE = 2 * HALF + TILE * STEP
-PASS = 32  # Rows whose sums go through shared memory together.
-SUMS = 2 * 256 + 16  # Bytes of one. The padding spreads a warp's writes over the banks.
-
-
-class _Shared[T](NamedTuple):
-    tiles: T  # For each stage, the weights and then the rows.
-    exponents: T
-    scales: T  # The rows'.
-    sums: T
-    table: T
-    barriers: T
-
-
-_SIZES = _Shared(STAGES * STAGE, SLOTS * 256 * 8, STAGES * TILE * 8, PASS * SUMS, 8 * WARP, 16 * STAGES)
+NARROW = Shape(4, range(8, 65, 8), 4, 5)
+WIDE = Shape(2, range(16, 129, 16), 5, 6)
 
 
 def is_faster(x: Array | QuantisedActivations, chosen: Array, first: Any, gate: Gate | None, second: Any) -> bool:
-    """With fewer rows the sort costs more than it saves, and with more the arithmetic counts."""
-    experts = first.shape[0]
+    """With fewer rows the sort costs more than it saves. With more, reading each row's scales takes too long."""
     both_fp4 = isinstance(first, MxFp4) and isinstance(second, MxFp4)
-    return gate is not None and both_fp4 and 8 * experts < chosen.size <= min(80 * experts, MOST_ROWS)
+    return gate is not None and both_fp4 and 8 < chosen.size / first.shape[0] <= 120
 
 
 def unsupported_reason(x: QuantisedActivations, chosen: Array, first: MxFp4, _: Gate, second: MxFp4) -> str | None:
@@ -66,217 +48,323 @@ def unsupported_reason(x: QuantisedActivations, chosen: Array, first: MxFp4, _: 
         return f"the rows have a scale for each {x.block} inputs"
     if hidden % STEP or width % STEP or first.shape != (experts, 2, width, hidden):
         return f"matrices of {hidden} x {width} are not a multiple of {STEP} x {STEP}"
-    if experts > MOST_EXPERTS or chosen.shape[1] > WARP:
-        return f"{chosen.shape[1]} of {experts} experts are more than {WARP} of {MOST_EXPERTS}"
-    return first.misfit() or second.misfit()
+    if chosen.shape[1] > WARP:
+        return f"{chosen.shape[1]} experts a token are more than {WARP}"
+    return sm80_sort.unsupported_reason(x, chosen, experts) or first.misfit() or second.misfit()
 
 
-def _loop(steps: int, span: int) -> str:
-    """PTX for an item's steps, by products that are just wide enough for its rows."""
-    text = ".reg .f32 x<2>, s, scale<2>; .reg .b64 b; .reg .pred p; "
-    text += ".reg .b32 count, end, stage, tile, t, u, v, e<4>, largest<2>, w<4>, a<16>; "
-    text += ".reg .b32 low, high, codes, shifted, signs; "
-    text += f"mov.b32 count, $done; add.s32 end, count, {steps}; "
-    text += "".join(f"mov.b32 $out{i}, 0; " for i in range(TILE // 2))
-    for width in range(ALIGN, TILE + 1, ALIGN):
-        text += f"{{ .reg .f32 d<{width // 2}>; "
-        text += f'setp.gt.s32 p, $rows, {width}; @p bra.uni wider; step: .pragma "nounroll"; {_step(width, span)}'
-        text += "add.s32 count, count, 1; setp.lt.s32 p, count, end; @p bra.uni step; bra.uni over; wider: } "
-    return text + "over: "
+class _Shared[T](NamedTuple):
+    weights: T
+    lines: T
+    scales: T  # The rows'.
+    exponents: T
+    results: T
+    table: T
+    barriers: T
 
 
-def _step(width: int, span: int) -> str:
-    text = f"and.b32 stage, count, {STAGES - 1}; mad.lo.s32 t, stage, 8, $full; bfe.u32 u, count, 2, 1; "
-    text += ring.wait_text("t", "u") + f"mul.lo.s32 tile, stage, {STAGE}; "
-    release = f"mad.lo.s32 t, stage, 8, $full; @$leads mbarrier.arrive.shared::cta.b64 _, [t+{8 * STAGES}]; "
-    text += f"and.b32 t, count, {SLOTS - span}; and.b32 u, count, {span - 1}; mad.lo.s32 t, t, 256, u; "
-    text += "mad.lo.s32 v, t, 8, $exponents; "
-    for i in range(2):
-        text += f"ld.shared.v2.b32 {{e{2 * i}, e{2 * i + 1}}}, [v+{i * 128 * 8 * span}]; "
-        text += f"shl.b32 t, e{2 * i}, 8; shl.b32 u, e{2 * i + 1}, 8; max.u16x2 t, t, u; max.u16x2 t, t, e{2 * i}; "
-        text += f"max.u16x2 t, t, e{2 * i + 1}; shl.b32 u, t, 16; max.u32 t, t, u; shr.u32 largest{i}, t, 24; "
-        text += f"sub.s32 t, largest{i}, {sm90_fp4.HEADROOM}; max.s32 t, t, 0; shl.b32 t, t, 23; mov.b32 scale{i}, t; "
-    for block in range(2):
-        for i in range(2):
-            text += f"prmt.b32 t, e{2 * i + block}, 0, $own; sub.s32 t, largest{i}, t; min.s32 t, t, 31; "
-            text += "mad.lo.s32 t, t, 8, $table; ld.shared.v2.b32 {low, high}, [t]; "
-            text += f"add.s32 t, tile, $weights{block}; ld.shared.v4.b32 {{w0, w1, w2, w3}}, [t+{i * HALF}]; "
-            text += "".join(sm90_fp4.look_up(f"w{j}", f"a{4 * j + i}", f"a{4 * j + 2 + i}") for j in range(4))
-        text += f"mad.lo.s32 u, stage, {STAGE // 16}, $lines; wgmma.fence.sync.aligned; "
-        for j in range(4):  # `simt.start_product` explains the descriptor.
-            text += f"add.s32 t, u, {64 * block + 2 * j}; mov.b64 b, {{t, {2**30 + STEP // 2}}}; "
-            operands = f"{_names('d', 0, width // 2)}, {_names('a', 4 * j, 4)}, b"
-            text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {operands}, {min(j, 1)}, 1, 1; "
-        text += f"wgmma.commit_group.sync.aligned; mad.lo.s32 v, stage, {8 * TILE}, $scales; "
-        text += "wgmma.wait_group.sync.aligned 0; "
-        for i in range(width // 2):
-            text += f"ld.shared.v2.f32 {{x0, x1}}, [v+{16 * i + 32 * block}]; " * (i % 4 == 0)
-            text += f"mul.rn.f32 s, x{i % 2}, scale{i // 2 % 2}; fma.rn.f32 $out{i}, d{i}, s, $out{i}; "
-    return text + release
+class _Pass(NamedTuple):
+    """A tile of rows times two parts of weights. An item's passes fill one tile of results."""
+
+    expert: Array
+    start: Array
+    rows: Array
+    column: Array
 
 
-def _names(letter: str, first: int, count: int) -> str:
-    return "{" + ", ".join(f"{letter}{first + i}" for i in range(count)) + "}"
+@dataclass(frozen=True)
+class _Plan:
+    shape: Shape
+    outputs: int
+    steps: int
+    tiles: int
+    gate: Gate | None
+
+    @property
+    def columns(self) -> int:
+        """Of an item's results."""
+        return BLOCK if self.gate else 2 * self.shape.part
+
+    @property
+    def passes(self) -> int:
+        return BLOCK // self.shape.part if self.gate else 1
+
+    @property
+    def across(self) -> int:
+        return self.outputs // (2 * self.shape.part * self.passes)
+
+    @property
+    def blocks(self) -> int:
+        return min(multiprocessors(), self.tiles * self.across)
+
+    @property
+    def apart(self) -> int:
+        """The two parts' outputs."""
+        return self.outputs // 2 if self.gate else self.shape.part
+
+    @property
+    def span(self) -> int:
+        """Steps whose exponents are fetched together, at best a sector."""
+        return math.gcd(self.steps, 4)
+
+    @property
+    def result_bytes(self) -> int:
+        """Of a row. The padding spreads a warp's writes over the banks."""
+        return 2 * self.columns + 16
+
+    @property
+    def sizes(self) -> _Shared[int]:
+        shape = self.shape
+        return _Shared(
+            weights=shape.weight_stages * 2 * shape.part * BLOCK,
+            lines=shape.row_stages * shape.rows * BLOCK,
+            scales=shape.row_stages * shape.rows * 4,
+            exponents=SLOTS * 2 * shape.part * 8,
+            results=shape.rows * self.result_bytes,
+            table=8 * 256,
+            barriers=16 * (shape.weight_stages + shape.row_stages + 1),
+        )
 
 
 @dataclass
 class _Block:
     x: Lines
     matrices: Matrices
-    tiles: Tiles
+    tiles: Ref
     out: Any
     smem: _Shared[Array]
-    walk: Walk
-    gate: Gate | None
+    plan: _Plan
 
     def run(self) -> None:
-        self.lane = simt.thread_id() & (WARP - 1)
-        self.warp = simt.shuffle(simt.thread_id() >> 5, 0)
-        self.ring = Ring(self.smem.barriers, self.smem.barriers + 8 * STAGES, STAGES)
-        self.span = math.gcd(self.walk.steps, 4)  # Steps whose exponents are fetched together, at best a sector.
-        self.groups, self.outputs, _ = self.matrices.scales.shape
-        self.apart = self.outputs // 2 if self.gate else 128  # The two halves' outputs.
-
-        @pl.when(self.warp == 0)
-        def _() -> None:
-            ring.start_barriers(self.smem.barriers, dict(enumerate([2] * STAGES + [WARPS] * STAGES)))
-            simt.store_shared(self.smem.table + 8 * self.lane, *sm90_fp4.table())
-
+        shape = self.shape = self.plan.shape
+        warps = 4 * shape.warpgroups
+        thread = simt.thread_id()
+        self.lane = thread & (WARP - 1)
+        self.warp = simt.shuffle(thread >> 5, 0)
+        rings = []
+        arrivals: list[int] = []
+        for stages, fills, frees in (shape.weight_stages, 1, warps), (shape.row_stages, 1, warps), (1, warps, 2):
+            full = self.smem.barriers + 8 * len(arrivals)
+            rings.append(Ring(full, full + 8 * stages, stages))
+            arrivals += [fills] * stages + [frees] * stages
+        self.weights, self.lines, self.results = rings
+        first = self._pass(jnp.int32(0))
+        pl.when(self.warp == warps)(partial(ring.start_barriers, self.smem.barriers, dict(enumerate(arrivals))))
+        table = [jnp.where(thread < WARP, word, 0) for word in sm90_fp4.table()]
+        simt.store_shared(self.smem.table + 8 * thread, *table, where=thread < 256)
         simt.sync_block()
 
+        def each_pass(work: Callable[[_Pass, Array], None]) -> None:
+            def one(state: tuple[_Pass, Array]) -> tuple[_Pass, Array]:
+                work(*state)
+                return self._pass(state[1] + 1), state[1] + 1
+
+            lax.while_loop(lambda state: state[0].rows > 0, one, (first, jnp.int32(0)))
+
         def multiply() -> None:
-            plgpu.set_max_registers(112, action="increase")
-            self.walk.each_item(self.tiles, self.multiply)
+            plgpu.set_max_registers(112 if shape.warpgroups == 4 else 232, action="increase")
+            state = first, jnp.int32(0), self._largest(self._read_exponents(first))
+            lax.while_loop(lambda state: state[0].rows > 0, lambda state: self.multiply(*state), state)
 
-        def copy() -> None:
-            plgpu.set_max_registers(32, action="decrease")
-            pl.when(self.warp == WARPS)(partial(self.walk.each_item, self.tiles, self.copy_tiles))
-            pl.when(self.warp == WARPS + 1)(partial(self.walk.each_item, self.tiles, self.copy_exponents))
+        def serve() -> None:
+            plgpu.set_max_registers(32 if shape.warpgroups == 4 else 40, action="decrease")
+            roles = [partial(each_pass, work) for work in (self.copy_weights, self.copy_rows, self.drain)]
+            lax.switch(self.warp - warps, roles)
 
-        lax.cond(lax.axis_index("warpgroup") < WARPS // 4, multiply, copy)
+        lax.cond(self.warp < warps, multiply, serve)
 
-    def copy_tiles(self, item: Item, done: Array) -> None:
-        boxes = TensorMap(self.matrices.values, (128, STEP // 2), 128)
-        first = self.matrices.first_row(item.group) + item.column
-        rows = (item.end - item.start + ALIGN - 1) & -ALIGN
+    def _pass(self, count: Array) -> _Pass:
+        plan = self.plan
+        index = lax.axis_index("block") + lax.div(count, plan.passes) * plan.blocks
+        tile = jnp.minimum(lax.div(index, plan.across), plan.tiles - 1)
+        expert, start, rows = (simt.shuffle(field, 0) for field in simt.read(self.tiles, 16 * tile, 4)[:3])
+        column = lax.rem(index, plan.across) * plan.columns + lax.rem(count, plan.passes) * plan.shape.part
+        return _Pass(expert, start, rows, column)
 
-        @pl.loop(0, self.walk.steps)
-        def _(step: Array) -> None:
-            turn = self.ring.turn(done + step)
-            tile = self.smem.tiles + turn.stage * STAGE
-            turn.wait_until_free()
-            ring.expect(turn.full, 2 * HALF + rows * (STEP + 8))
-            for i in range(2):
-                ring.copy_box(boxes, first + i * self.apart, step * (STEP // 2), tile + i * HALF, turn.full)
-            lines = step, item.start >> 3
-            ring.copy_bytes(self.x.values.at[lines], rows * STEP, tile + 2 * HALF, turn.full)
-            ring.copy_bytes(self.x.scales.at[lines], rows * 8, self.smem.scales + turn.stage * (8 * TILE), turn.full)
-
-    def copy_exponents(self, item: Item, done: Array) -> None:
-        row_bytes = self.matrices.scales.shape[2]
-        size = min(16, 8 * self.span)
-        pieces = 8 * self.span // size  # Of an output.
+    def copy_weights(self, work: _Pass, count: Array) -> None:
+        plan = self.plan
+        part = self.shape.part
+        boxes = TensorMap(self.matrices.values, (part, BLOCK), 128)
+        first_row = self.matrices.first_row(work.expert) + work.column
+        row_bytes = 8 * plan.steps  # Of the exponents.
+        size = min(16, 8 * plan.span)
+        pieces = 8 * plan.span // size  # Of an output.
         text = simt.address(0)
-        for first in range(0, 256, WARP // pieces):
-            source = (first // 128 * self.apart + first % 128) * row_bytes
+        for first in range(0, 2 * part, WARP // pieces):
+            source = (first // part * plan.apart + first % part) * row_bytes
             text += f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B "
-            text += f"[$2+{first * 8 * self.span}], [at+{source}], {size}; "
+            text += f"[$2+{first * 8 * plan.span}], [at+{source}], {size}; "
         text += "cp.async.mbarrier.arrive.shared::cta.b64 [$3];"
-        mine = (item.column + (self.lane >> pieces - 1)) * row_bytes + size * (self.lane & (pieces - 1))
+        mine = (work.column + (self.lane >> pieces - 1)) * row_bytes + size * (self.lane & (pieces - 1))
 
-        @pl.loop(0, self.walk.steps)
+        @pl.loop(0, plan.steps)
         def _(step: Array) -> None:
-            turn = self.ring.turn(done + step)
-            target = self.smem.exponents + ((done + step) & (SLOTS - 1)) * (256 * 8) + size * self.lane
+            done = count * plan.steps + step
+            turn = self.weights.turn(done)
             turn.wait_until_free()
+            for i in range(2):
+                tile = self.smem.weights + (2 * turn.stage + i) * part * BLOCK
+                ring.copy_box(boxes, first_row + i * plan.apart, step * BLOCK, tile, turn.full)
 
-            @pl.when(step & (self.span - 1) == 0)
+            @pl.when(step & (plan.span - 1) == 0)
             def _() -> None:
-                simt.ptx(text, self.matrices.scales.at[item.group], mine + 8 * step, target, turn.full)
+                target = self.smem.exponents + (done & (SLOTS - 1)) * (16 * part) + size * self.lane
+                simt.ptx(text, self.matrices.scales.at[work.expert], mine + 8 * step, target, turn.full)
 
-            ring.arrive(turn.full)
+            ring.expect(turn.full, 2 * part * BLOCK)
 
-    def multiply(self, item: Item, done: Array) -> None:
-        smem = self.smem
-        quad = self.lane & 3
-        # Neighbouring quads take outputs 4 apart, whose swizzled weights are in different banks.
-        output = 8 * self.warp + (self.lane >> 3) + (self.lane & 4)
-        rows = simt.shuffle(item.end - item.start, 0)
-        sums = simt.named_ptx(
-            _loop(self.walk.steps, self.span),
-            out=(jnp.float32,) * (TILE // 2),
-            done=done,
-            rows=rows,
-            full=self.ring.full,
-            leads=self.lane == 0,
-            exponents=smem.exponents + 8 * self.span * output,
-            own=0x4440 + quad,
-            table=smem.table,
-            weights=[smem.tiles + simt.swizzled_offset(output, 4 * block + quad, BLOCK) for block in range(2)],
-            lines=(smem.tiles + 2 * HALF) >> 4,
-            scales=smem.scales + 8 * quad,
+    def copy_rows(self, work: _Pass, count: Array) -> None:
+        rows = (work.rows + ALIGN - 1) & -ALIGN
+        blocks = 2 * self.plan.steps
+
+        @pl.loop(0, blocks)
+        def _(block: Array) -> None:
+            turn = self.lines.turn(count * blocks + block)
+            first = turn.stage * self.shape.rows
+            turn.wait_until_free()
+            ring.expect(turn.full, rows * (BLOCK + 4))
+            ring.copy_bytes(
+                self.x.values.at[block, work.start], rows * BLOCK, self.smem.lines + first * BLOCK, turn.full
+            )
+            ring.copy_bytes(
+                self.x.scales.at[block, pl.ds(work.start, 1)], rows * 4, self.smem.scales + first * 4, turn.full
+            )
+
+    def _own_output(self) -> Array:
+        """Neighbouring quads take outputs 4 apart, whose swizzled weights are in different banks."""
+        return 8 * self.warp + (self.lane >> 3) + (self.lane & 4)
+
+    def _read_exponents(self, work: _Pass) -> list[tuple[Array, ...]]:
+        """All those of each of the thread's outputs, shared among its quad."""
+        plan = self.plan
+        loads = pl.cdiv(plan.steps, 4)
+        first = (work.column + self._own_output()) * plan.steps
+        last = jnp.minimum(self.lane & 3, (plan.steps - 1) % 4) + 4 * (loads - 1)
+        text = ".reg .b64 at; "
+        for i in range(loads):
+            text += f"cvt.u64.u32 at, ${'last' if i == loads - 1 else 'first'}; add.s64 at, at, $scales; "
+            for part in range(2):
+                place = 8 * plan.steps * plan.apart * part + 32 * i * (i < loads - 1)
+                out = 2 * (part * loads + i)
+                text += f"ld.global.nc.v2.b32 {{$out{out}, $out{out + 1}}}, [at+{place}]; "
+        words = simt.named_ptx(
+            text,
+            out=(jnp.int32,) * (4 * loads),
+            scales=self.matrices.scales.at[work.expert],
+            first=8 * (first + (self.lane & 3)),
+            last=8 * (first + last),
         )
-        for first in range(0, TILE, PASS):
-            some = sums[first // 2 : (first + PASS) // 2]
-            where = smem.sums + 2 * quad * SUMS + 2 * output
-            pl.when(first < rows)(partial(self._transpose, some, where, item._replace(start=item.start + first)))
+        return [words[: 2 * loads], words[2 * loads :]]
 
-    def _transpose(self, sums: Sequence[Array], where: Array, item: Item) -> None:
-        """The sums go to shared memory in bfloat16, where each warp takes whole rows of them."""
-        meet = f"barrier.sync 1, {WARPS * WARP}; "
-        text = ".reg .b16 h; " + meet
-        for i in range(len(sums)):
-            place = (i // 4 * 8 + i % 2) * SUMS + i // 2 % 2 * 256
-            text += f"cvt.rn.bf16.f32 h, ${i + 1}; st.shared.b16 [$0+{place}], h; "
-        simt.ptx(text + meet, where, *sums)
+    def _largest(self, exponents: Sequence[Sequence[Array]]) -> list[Array]:
+        text = ".reg .b32 most, t; mov.b32 most, 0; "
+        for i in range(len(exponents[0])):
+            text += f"shl.b32 t, $words{i}, 8; max.u16x2 most, most, t; max.u16x2 most, most, $words{i}; "
+        text += "shl.b32 t, most, 16; max.u32 most, most, t; "
+        text += "".join(f"shfl.sync.bfly.b32 t, most, {lane}, 31, -1; max.u32 most, most, t; " for lane in (1, 2))
+        return [simt.named_ptx(text + "shr.u32 $out, most, 24;", (jnp.int32,), words=words)[0] for words in exponents]
 
-        @pl.loop(self.warp, jnp.minimum(item.end - item.start, PASS), step=WARPS)
-        def _(i: Array) -> None:
-            row = self.smem.sums + i * SUMS
-            if self.gate:
-                self._activate(row, item.start + i, item.column >> 7, self.gate)
-            else:
-                words = simt.load_shared(row + 16 * self.lane, *[jnp.int32] * 4)
-                simt.write(self.out.at[item.start + i], 2 * item.column + 16 * self.lane, words, True)
+    def multiply(self, work: _Pass, count: Array, largest: list[Array]) -> tuple[_Pass, Array, list[Array]]:
+        smem = self.smem
+        plan = self.plan
+        shape = self.shape
+        quad = self.lane & 3
+        output = self._own_output()
+        weights = self.weights.turn(count * plan.steps)
+        lines = self.lines.turn(count * plan.steps * 2)
+        tables = [smem.table + 8 * exponent for exponent in largest]
+        sums = simt.named_ptx(
+            Loop(shape, plan.steps, plan.span).text(),
+            out=(jnp.float32,) * (shape.rows // 2),
+            done=count * plan.steps,
+            rows=work.rows,
+            weight_stage=weights.stage,
+            weight_phase=weights.phase,
+            weight_full=self.weights.full,
+            weight_free=self.weights.free,
+            row_stage=lines.stage,
+            row_phase=lines.phase,
+            row_full=self.lines.full,
+            row_free=self.lines.free,
+            leads=self.lane == 0,
+            zero=work.rows >> 16,
+            exponents=smem.exponents + 8 * plan.span * output + quad,
+            tables=tables,
+            weights=smem.weights + simt.swizzled_offset(output, quad, BLOCK),
+            lines=smem.lines >> 4,
+            scales=smem.scales + 16 * quad,
+        )
+        following = self._pass(count + 1)
+        exponents = self._read_exponents(following)
 
-    def _activate(self, sums: Array, row: Array, block: Array, gate: Gate) -> None:
-        both = (simt.load_shared(sums + 256 * i + 8 * self.lane, jnp.int32, jnp.int32) for i in range(2))
-        gates, ups = map(lanes.unpack, both)
-        if gate.limit is not None:
-            limit = float(jnp.bfloat16.dtype.type(gate.limit))
-            gates = [jnp.minimum(x, limit) for x in gates]
-            ups = [jnp.clip(x, -limit, limit) for x in ups]
-        values = lanes.to_bfloat16([x * lanes.sigmoid(x) * y for x, y in zip(gates, ups, strict=True)])
-        words, scale = lanes.quantise(values, BLOCK, gate.ue8m0)
-        self.out.write(row, block, self.lane & 7, self.lane >> 3, words, True)
-        self.out.write_scale(row, block, scale, self.lane == 0)
+        factors = [lanes.as_float(jnp.maximum(exponent - sm90_fp4.HEADROOM, 0) << 23) for exponent in largest]
+        turn = self.results.turn(lax.div(count, plan.passes))
+        turn.wait_until_free()
+        target = smem.results + (self.lane & 15) * plan.result_bytes + 16 * self.warp
+        target += 2 * shape.part * lax.rem(count, plan.passes)
+        text = ending(shape, plan.result_bytes, plan.gate)
+        simt.named_ptx(text, sums=sums, factors=factors, rows=work.rows, target=target)
+        pl.when(lax.rem(count + 1, plan.passes) == 0)(partial(ring.arrive, turn.full))
+        return following, count + 1, self._largest(exponents)
+
+    def drain(self, work: _Pass, count: Array) -> None:
+        """A thread takes eight results of a row, which lie in the order of `_own_output`."""
+        plan = self.plan
+        threads = plan.columns // 8  # Of a row.
+        thread = simt.thread_id() & (2 * WARP - 1)
+        mine = thread & (threads - 1)
+        text = ".reg .b32 w<4>; ld.shared.v4.b32 {w0, w1, w2, w3}, [$4]; "
+        text += "".join(
+            f"prmt.b32 ${i}, w{i % 2 * 2}, w{i % 2 * 2 + 1}, {0x7632 if i > 1 else 0x5410}; " for i in range(4)
+        )
+
+        def some(first: Array) -> None:
+            index = first + lax.div(thread, threads)
+            row = work.start + index
+            real = index < work.rows
+            words = simt.ptx(text, self.smem.results + index * plan.result_bytes + 16 * mine, out=(jnp.int32,) * 4)
+            if plan.gate is None:
+                simt.write(self.out.at[row], 2 * work.column + 16 * mine, words, real)
+                return
+            rounded, scale = lanes.quantise(lanes.unpack(words), BLOCK, plan.gate.ue8m0)
+            for i, word in enumerate(rounded):
+                self.out.write(row, work.column >> 7, (2 * mine + i) & 7, mine >> 2, [word], real)
+            self.out.write_scale(row, work.column >> 7, scale, real & (mine == 0))
+
+        @pl.when(lax.rem(count + 1, plan.passes) == 0)
+        def _() -> None:
+            turn = self.results.turn(lax.div(count, plan.passes))
+            turn.wait_until_full()
+            pl.loop(0, work.rows, step=2 * WARP // threads)(some)
+            ring.arrive(turn.free)
 
 
-def _multiply(x: Lines, weights: Quantised, tiles: Tiles, gate: Gate | None) -> Any:
+def _multiply(x: Lines, weights: Quantised, tiles: Array, shape: Shape, gate: Gate | None) -> Any:
     weights = merge_parts(weights)
     _, outputs, inputs = weights.shape
-    rows = ALIGN * x.scales.shape[1]
-    width, columns = (outputs // 2, 128) if gate else (outputs, 256)
-    walk = Walk(width, columns, inputs // STEP, min(multiprocessors(), len(tiles.counts) * width // columns))
-    *offsets, size = accumulate(_SIZES, initial=0)
+    rows = x.scales.shape[1]
+    plan = _Plan(shape, outputs, inputs // STEP, len(tiles), gate)
+    *offsets, size = accumulate(plan.sizes, initial=0)
 
-    def routed_matmul_streamed(x: Lines, matrices: Matrices, tiles: Tiles, out: Any, scratch: Ref) -> None:
+    def routed_matmul_streamed(x: Lines, matrices: Matrices, tiles: Ref, out: Any, scratch: Ref) -> None:
         start = simt.shared_address(scratch)
-        _Block(x, matrices, tiles, out, _Shared(*(start + offset for offset in offsets)), walk, gate).run()
+        _Block(x, matrices, tiles, out, _Shared(*(start + offset for offset in offsets)), plan).run()
 
     return launch(
         routed_matmul_streamed,
         x,
         Matrices.of(weights),
         tiles,
-        out_type=[Lines.spec(rows, width) if gate else jax.ShapeDtypeStruct((rows, width), jnp.bfloat16)],
-        blocks=walk.blocks,
-        warpgroups=WARPS // 4 + 1,
+        out_type=[Lines.spec(rows, outputs // 2) if gate else jax.ShapeDtypeStruct((rows, outputs), jnp.bfloat16)],
+        blocks=plan.blocks,
+        warpgroups=shape.warpgroups + 1,
         scratch_types=[plgpu.SMEM((size,), jnp.uint8)],
     )[0]
 
 
 @jax.jit(static_argnames="gate")
 def through_experts(x: QuantisedActivations, chosen: Array, first: Quantised, gate: Gate, second: Quantised) -> Array:
-    lines, tiles, places = sort(x, chosen, first.shape[0])
-    return _multiply(_multiply(lines, first, tiles, gate), second, tiles, None)[places]
+    experts = first.shape[0]
+    shape = NARROW if chosen.size <= 56 * experts else WIDE
+    lines, tiles, places = sort(x, chosen, experts, shape.rows)
+    return _multiply(_multiply(lines, first, tiles, shape, gate), second, tiles, shape, None)[places]

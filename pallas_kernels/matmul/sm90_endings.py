@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -30,6 +31,20 @@ _TRADE = "".join(
     f"selp.b32 x{a}, t, x{a}, bit{i}; selp.b32 x{b}, x{b}, t, bit{i}; "
     for i, a, b in [(0, 0, 1), (0, 2, 3), (1, 0, 2), (1, 1, 3)]
 )
+
+
+def swiglu_text(target: str, gates: str, ups: str, gate: Gate) -> str:
+    """PTX for `rows.SwiGlu` of pairs of bfloat16 values."""
+    text = f"{{ .reg .b32 gates, ups, limit; .reg .f32 g<2>, u<2>, e; mov.b32 gates, {gates}; mov.b32 ups, {ups}; "
+    if gate.limit is not None:
+        limit = int(np.asarray(gate.limit, jnp.bfloat16).view(np.uint16)) * 0x10001
+        text += f"mov.b32 limit, {limit}; min.NaN.bf16x2 gates, gates, limit; min.NaN.bf16x2 ups, ups, limit; "
+        text += f"mov.b32 limit, {limit ^ 0x80008000}; max.NaN.bf16x2 ups, ups, limit; "
+    text += "shl.b32 g0, gates, 16; and.b32 g1, gates, 0xFFFF0000; shl.b32 u0, ups, 16; and.b32 u1, ups, 0xFFFF0000; "
+    for j in range(2):
+        text += f"mul.rn.f32 e, g{j}, -1.4426950408889634; ex2.approx.ftz.f32 e, e; add.rn.f32 e, e, 1.0; "
+        text += f"rcp.approx.ftz.f32 e, e; mul.rn.f32 e, g{j}, e; mul.rn.f32 u{j}, e, u{j}; "
+    return text + f"cvt.rn.bf16x2.f32 {target}, u1, u0; }} "
 
 
 def _warp() -> Array:
@@ -124,26 +139,17 @@ class GateAndRound:
 
     def _activate(self, values: Sequence[Array]) -> tuple[Array, ...]:
         """Pairs of bfloat16 values, for the two rows in turn. A last pair has the rows' largest."""
-        text = ".reg .b32 gate, up, limit, least, t, most<2>; .reg .f32 g<2>, u<2>, e; "
-        text += "mov.b32 most0, 0; mov.b32 most1, 0; "
-        if self.gate.limit is not None:
-            text += "cvt.rn.bf16x2.f32 limit, $limit, $limit; neg.bf16x2 least, limit; "
+        text = ".reg .b32 y<2>, t, most<2>; mov.b32 most0, 0; mov.b32 most1, 0; "
         for i in range(16):
-            text += f"cvt.rn.bf16x2.f32 gate, $sums{2 * i + 1}, $sums{2 * i}; "
-            text += f"cvt.rn.bf16x2.f32 up, $sums{2 * i + 33}, $sums{2 * i + 32}; "
-            if self.gate.limit is not None:
-                text += "min.NaN.bf16x2 gate, gate, limit; min.NaN.bf16x2 up, up, limit; max.NaN.bf16x2 up, up, least; "
-            text += "shl.b32 g0, gate, 16; and.b32 g1, gate, 0xFFFF0000; "
-            text += "shl.b32 u0, up, 16; and.b32 u1, up, 0xFFFF0000; "
             for j in range(2):
-                text += f"mul.rn.f32 e, g{j}, -1.4426950408889634; ex2.approx.ftz.f32 e, e; add.rn.f32 e, e, 1.0; "
-                text += f"rcp.approx.ftz.f32 e, e; mul.rn.f32 e, g{j}, e; mul.rn.f32 u{j}, e, u{j}; "
-            text += f"cvt.rn.bf16x2.f32 $out{i}, u1, u0; max.NaN.xorsign.abs.bf16x2 most{i % 2}, most{i % 2}, $out{i}; "
+                text += f"cvt.rn.bf16x2.f32 y{j}, $sums{2 * i + 32 * j + 1}, $sums{2 * i + 32 * j}; "
+            text += swiglu_text(f"$out{i}", "y0", "y1", self.gate)
+            text += f"max.NaN.xorsign.abs.bf16x2 most{i % 2}, most{i % 2}, $out{i}; "
         text += "prmt.b32 t, most0, most1, 0x5410; prmt.b32 most0, most0, most1, 0x7632; "
         for lane in 1, 2:
             text += f"max.NaN.xorsign.abs.bf16x2 most0, most0, t; shfl.sync.bfly.b32 t, most0, {lane}, 31, -1; "
         text += "max.NaN.xorsign.abs.bf16x2 $out16, most0, t;"
-        return simt.named_ptx(text, out=(jnp.int32,) * 17, sums=values, limit=float(self.gate.limit or 0))
+        return simt.named_ptx(text, out=(jnp.int32,) * 17, sums=values)
 
     def _share(self, own: Sequence[Array], slot: Array, phase: Array) -> tuple[Array, ...]:
         text = ELECT + ".reg .b32 other, there, barrier, theirs<2>; "

@@ -27,14 +27,14 @@ def table() -> tuple[Array, ...]:
     return simt.ptx(text, (127 + HEADROOM - (simt.thread_id() & 31)) << 23, out=(jnp.int32,) * 2)
 
 
-def look_up(word: str, first: str, second: str) -> str:
-    """PTX for the E4M3 bytes of a word's eight values, by the row of `table` that is in `low` and `high`.
+def look_up(word: str, table: str, first: str, second: str) -> str:
+    """PTX for the E4M3 bytes of a word's eight values, by two registers with a row of the table.
 
     `prmt` looks up four magnitudes by their codes. A second one brings the four signs to the tops of the bytes.
     """
     text = f"and.b32 codes, {word}, 0x77777777; shl.b32 shifted, {word}, 4; "
     for four, order in (first, "0x5140"), (second, "0x7362"):
-        text += f"prmt.b32 {four}, low, high, codes; prmt.b32 signs, shifted, {word}, {order}; "
+        text += f"prmt.b32 {four}, {table}, codes; prmt.b32 signs, shifted, {word}, {order}; "
         text += f"lop3.b32 {four}, signs, 0x80808080, {four}, 0xEA; shr.u32 codes, codes, 16; "
     return text
 
@@ -68,7 +68,7 @@ def convert(
     for block in range(blocks):
         text += f"prmt.b32 t, exponents, 0, {0x4440 + block}; sub.s32 t, largest, t; min.s32 t, t, 31; "
         text += "shfl.sync.idx.b32 low, $table0, t, 31, -1; shfl.sync.idx.b32 high, $table1, t, 31, -1; "
-        text += "".join(look_up(f"w{4 * block + i}", f"y{2 * i}", f"y{2 * i + 1}") for i in range(4))
+        text += "".join(look_up(f"w{4 * block + i}", "low, high", f"y{2 * i}", f"y{2 * i + 1}") for i in range(4))
         text += f"xor.b32 t, $tile, {32 * block}; st.shared.v4.b32 [t], {{y0, y1, y2, y3}}; "
         text += f"xor.b32 t, $tile, {32 * block + 16}; st.shared.v4.b32 [t], {{y4, y5, y6, y7}}; "
     simt.named_ptx(

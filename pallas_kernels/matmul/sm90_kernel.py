@@ -112,12 +112,10 @@ class _Block:
 
     def copy_rows(self, item: Item, done: Array) -> None:
         shape = self.shape
-        level = shape.warpgroups * SLAB  # One slab of each warpgroup.
-        share = level // shape.cluster
+        share = shape.warpgroups * SLAB // shape.cluster  # Rows of one copy.
         values = TensorMap(self.x.values, (share, BLOCK), 128)
         scales = TensorMap(self.x.scales, (1, shape.rows))
-        both = item.end - item.window > level
-        size = 4 * shape.rows + level * BLOCK * jnp.where(both, 2, 1)
+        rows = (item.end - item.window + share - 1) & -share
 
         @pl.loop(0, self.plan.steps)
         def _(step: Array) -> None:
@@ -128,10 +126,10 @@ class _Block:
                 ring.copy_box(values, item.window + first, step * BLOCK, target, turn.full, shape.cluster)
 
             turn.wait_until_free()
-            ring.expect(turn.full, size)
-            copy(self.member * share)
-            if shape.slabs > 1:
-                pl.when(both)(partial(copy, level + self.member * share))
+            ring.expect(turn.full, rows * BLOCK + 4 * shape.rows)
+            for slab in range(shape.slabs):
+                first = (slab * shape.cluster + self.member) * share
+                pl.when(first < rows)(partial(copy, first))
             ring.copy_box(scales, step, item.window, self.smem.scales + turn.stage * self.plan.scale_bytes, turn.full)
 
     def copy_weights(self, item: Item, done: Array) -> None:

@@ -1,6 +1,9 @@
 """Stages of shared memory that some warps fill and others read, and the copy engine's instructions that fill them.
 
 Pallas's barriers count every thread of a warpgroup, and its copies are a warpgroup's. These are a warp's.
+
+An arrival can overtake the warp's own loads from the stage, and then so can the copy that fills it again. So a warp
+frees a stage only once it has used those values, or at an address that depends on them.
 """
 
 from dataclasses import dataclass, field

@@ -34,6 +34,7 @@ def add_up(plan: Plan, ring: Ring, done: Array, tiles: Array, scales: Array, sla
         free=ring.free,
         lane=lane,
         slabs=slabs,
+        zero=slabs >> 8,
         x=tiles + simt.shuffle(thread >> 7, 0) * (SLAB * BLOCK // 16),
         weights=tiles + shape.rows * BLOCK // 16,
         x_scales=scales + 4 * ((thread >> 5) * 16 + (lane >> 2)),
@@ -53,7 +54,7 @@ class _Loop:
         count = shape.columns // 2
         text = f".reg .f32 a<{count}>, b<{count}>, row<2>, w<4>, s<8>; .reg .b64 left, right; "
         text += ".reg .b32 stage, stage_a, stage_b, phase, free, turns, t, u; .reg .pred p, signals, ready; "
-        text += "mov.b32 stage, $stage; mov.b32 phase, $phase; mov.pred ready, 0; "
+        text += "mov.b32 stage, $stage; mov.b32 phase, $phase; mov.pred ready, 0; mov.b32 s0, 0; mov.b32 s1, 0; "
         text += f"setp.lt.s32 signals, $lane, {shape.cluster}; "
         if shape.cluster > 1:
             text += f"and.b32 t, $lane, {shape.cluster - 1}; mapa.shared::cluster.u32 free, $free, t; "
@@ -95,7 +96,8 @@ class _Loop:
 
     def _release(self, dots: str) -> str:
         space = "cluster" if self.plan.shape.cluster > 1 else "cta"
-        return f"mad.lo.s32 t, stage_{dots}, 8, free; @signals mbarrier.arrive.shared::{space}.b64 _, [t]; "
+        text = "lop3.b32 t, s0, s1, $zero, 0x80; add.s32 t, t, free; "  # It waits for the scales.
+        return text + f"mad.lo.s32 t, stage_{dots}, 8, t; @signals mbarrier.arrive.shared::{space}.b64 _, [t]; "
 
     def _start(self, dots: str, slab: int) -> str:
         """`simt.start_product` explains the descriptors."""

@@ -64,6 +64,7 @@ def test_dense(rows, width, inputs, fp4, gate):
         (256, 6, 64, 1024, 512, True, "routed_matmul"),
         (1300, 2, 300, 256, 256, True, "routed_matmul"),
         (150, 1, 2, 768, 2304, True, "routed_matmul"),
+        (900, 6, 50, 512, 256, True, "routed_matmul"),
         (1500, 3, 6, 640, 384, True, "grouped_matmul"),
         (1500, 3, 6, 512, 1024, False, "grouped_matmul"),
         (40, 2, 8, 256, 128, False, "grouped_matmul"),
@@ -74,6 +75,7 @@ def test_experts(tokens, active, experts, hidden, width, fp4, op):
     rng = np.random.default_rng(tokens)
     x, exact_x = random_rows(rng, tokens, hidden)
     spread = 2.0 ** rng.integers(-12, 1, x.scales.shape)
+    spread[0] = 1  # Or a row's results could be under the least scale.
     x, exact_x = QuantisedActivations(x.values, x.scales * spread), exact_x * spread.T.repeat(128, 1)
     first, exact_first = random_weights(rng, (experts, 2, width, hidden), fp4)
     second, exact_second = random_weights(rng, (experts, hidden, width), fp4)
@@ -96,7 +98,7 @@ def test_experts(tokens, active, experts, hidden, width, fp4, op):
 
 
 @only_on_hopper
-@pytest.mark.parametrize("tokens", [40, 256])
+@pytest.mark.parametrize("tokens", [40, 100, 256])
 def test_every_fp4_code_under_scales_far_apart(tokens):
     """The first product makes each token's own channel 32, so the second gives a column of its matrix, exactly."""
     rng = np.random.default_rng(0)
