@@ -22,7 +22,7 @@ PARTS = {  # By kernel name. The first that matches counts.
     "experts": "routed_matmul|grouped_|^expert_",
     "hyper-connections": "hyper_connection",
     "dense matmuls": "matmul|gemm|nvjet|cutlass|xmma",
-    "attention": "sparse_attention",
+    "attention": "sparse_attention|unpack_entries",
     "recurrence": "^kda_",
     "indexer logits": "index_logits|gather_pages|two_level_scores|expand_keys",
     "top-k": "top_k|order_blocks",
@@ -52,7 +52,7 @@ class Profile:
             data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
         lines = (line for plane in data.planes if "GPU" in plane.name for line in plane.lines)
         kernels = sorted(
-            (event.start_ns, event.end_ns, _part(event.name))
+            (event.start_ns, event.end_ns, event.name)
             for line in lines
             if line.name.startswith("Stream")
             for event in line.events
@@ -60,11 +60,11 @@ class Profile:
         )
         steps = 1
         if layers:  # Whole steps, counted by their attention kernels, of which each layer has one.
-            marks = [i for i, kernel in enumerate(kernels) if kernel[2] == "attention"]
+            marks = [i for i, kernel in enumerate(kernels) if "sparse_attention" in kernel[2]]
             steps = (len(marks) - 1) // layers
             kernels = kernels[marks[0] : marks[steps * layers]]
         edges = sorted(
-            (time, change, part) for *span, part in kernels for time, change in zip(span, (1, -1), strict=True)
+            (time, change, _part(name)) for *span, name in kernels for time, change in zip(span, (1, -1), strict=True)
         )
         parts, running, before = Counter(), Counter(), 0.0
         for time, change, part in edges:

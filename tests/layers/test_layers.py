@@ -11,6 +11,7 @@ from dsa_jax.attention.paged import PagedAttention
 from dsa_jax.config.model import RopeConfig
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.rope import rotation
+from pallas_kernels.hyper_connections import Residual
 from tests.support.marks import slow
 from tests.support.reference_models import (
     BFLOAT16,
