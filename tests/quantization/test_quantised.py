@@ -164,7 +164,7 @@ def around_attention(attention, x, mixed):
     """The queries, and the output if attention returned `mixed`. At position 0 RoPE does nothing."""
     seen = []
     state = tokens_alone(np.zeros(ROWS, int))
-    state.attend = lambda q, **_: seen.append(q) or Rows(mixed.astype(jnp.bfloat16), "xla")
+    state.attend = lambda q, **_: seen.append(q.array()) or Rows(mixed.astype(jnp.bfloat16), "xla")
     return attention(as_input(x.astype(jnp.bfloat16)), state), *seen
 
 
