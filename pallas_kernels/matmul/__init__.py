@@ -10,9 +10,9 @@ from pallas_kernels.matmul import reference, sm80, sm80_shapes, sm90, sm90_decod
 
 MATMUL = Op(
     "matmul",
+    Implementation("sm80", sm80.matmul, sm80_shapes.unsupported_reason, when=sm80.is_first_choice),
     Implementation("sm90", sm90.matmul, sm90_kernel.unsupported_reason, when=sm90_kernel.is_meant),
     Implementation("sm90", sm90_decoded.matmul, sm90_decoded.unsupported_reason, when=sm90_decoded.is_meant),
-    Implementation("sm80", sm80.matmul, sm80_shapes.unsupported_reason, when=sm80_shapes.is_meant),
     Implementation("tpu", tpu.matmul, tpu.unsupported_reason, when=tpu.has_kernel, interpretable=True),
     Implementation("xla", lambda x, weight, _: xla.matmul(x, weight)),
     Implementation("reference", lambda x, weight, _: reference.matmul(x, weight)),

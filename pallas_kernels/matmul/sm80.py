@@ -9,12 +9,18 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
-from pallas_kernels.formats import Quantised, QuantisedActivations
+from pallas_kernels.formats import Quantised, QuantisedActivations, is_weight_only
 from pallas_kernels.matmul.product import Product
+from pallas_kernels.matmul.sm80_few import ROWS, bits
 from pallas_kernels.matmul.sm80_kernel import Block
-from pallas_kernels.matmul.sm80_shapes import choose_tiling, in_form
+from pallas_kernels.matmul.sm80_shapes import choose_tiling, in_form, is_meant
 
 BAND = 8  # Tiles of rows that pass over the outputs together, so that both operands are found in the L2 cache.
+
+
+def is_first_choice(x: Array | QuantisedActivations, weight: Quantised, *_: Any) -> bool:
+    """On Hopper too, for a few rows of a four-bit format: its own kernel's blocks do not split the inputs."""
+    return is_meant() or (is_weight_only(weight) and bits(weight) == 4 and x.shape[0] <= ROWS)
 
 
 def own_tile(tiles: int, across: int) -> tuple[Array, Array]:
