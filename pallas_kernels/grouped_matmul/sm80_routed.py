@@ -13,7 +13,7 @@ from pallas_kernels.common import simt
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.common.stacks import Weight
-from pallas_kernels.formats import Quantised, QuantisedActivations, is_weight_only, merge_parts
+from pallas_kernels.formats import MxFp4, Quantised, QuantisedActivations, is_weight_only, merge_parts
 from pallas_kernels.matmul import sm80_shapes
 from pallas_kernels.matmul.sm80_kernel import Block
 
@@ -22,11 +22,10 @@ _EARLIER = 1 << 16  # Counts a row that comes before the block's own.
 
 
 def is_faster(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], chosen: Array) -> bool:
-    """A block takes its expert's tiles in turn, so rows are sorted once most experts would have several.
-
-    Hopper's sorted kernels overtake it sooner, and for formats that round their rows are always as fast.
-    """
-    rows_each = 32 if sm80_shapes.is_meant() else 8 if all(map(is_weight_only, both)) else 0
+    """A block takes its expert's tiles in turn, so rows are sorted once a busy expert would have many."""
+    if not (sm80_shapes.is_meant() or all(map(is_weight_only, both))):
+        return False  # Hopper's own kernels are as fast.
+    rows_each = 32 if isinstance(both[0], MxFp4) else 8
     return len(chosen) <= min(MOST_ROWS, rows_each * both[0].shape[0])
 
 

@@ -142,13 +142,15 @@ KERNELS = {
     "decoded_matmul": {
         "int8": stacked.dense("int8", 8192, 6144, 16384),
         "FP8": stacked.dense("fp8_channel", 64, 2048, 6144),
-        "AWQ": stacked.dense(AWQ, 1, 576, 7168),
+        "AWQ": stacked.dense(AWQ, 9, 576, 7168),
     },
     "grouped_decoded_matmul": {
         f"{name} {tokens}": stacked.experts(kind, tokens, 256, 8, 6144, 2048)
         for name, kind in [("NVFP4", "nvfp4"), ("int8", "int8"), ("AWQ", AWQ), ("W4A16", Int4(32))]
-        for tokens in (64, 1024, 8192)
+        for tokens in (300, 1024, 8192)
     },
+    "portable_matmul": {"AWQ": stacked.dense(AWQ, 1, 576, 7168)},
+    "portable_routed_matmul": {"NVFP4": stacked.experts("nvfp4", 64, 256, 8, 6144, 2048)},
     "unrounded_matmul": {
         "blocks of 32": stacked.grouped_projection(512, 8, 8192, 4096, "fp8_32"),
         "fp8": stacked.grouped_projection(512, 8, 8192, 4096),
