@@ -30,7 +30,7 @@ from pallas_kernels.checks.attention import (
 from pallas_kernels.checks.case import Case
 from pallas_kernels.checks.gradients import attention_backward_case
 from pallas_kernels.checks.kda import kda_case
-from pallas_kernels.checks.matmuls import Storage, grouped_matmul_case, matmul_case
+from pallas_kernels.checks.matmuls import Storage, grouped_matmul_case, matmul_case, rounds_inputs
 from pallas_kernels.checks.two_level import two_level_case
 from pallas_kernels.common.arrays import LANES, round_up
 from pallas_kernels.formats import BLOCK, Fp8Rows, IndexKeys
@@ -216,6 +216,9 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
         yield NamedCase("few_rows_matmul", byte_wide, partial(fused.projections_case, FEW_ROWS, 1024, byte_wide))
     if "fp8_32" in dense:
         yield NamedCase("unrounded_matmul", "fp8_32", partial(fused.grouped_projection_case, MORE_ROWS, 8, "fp8_32"))
+    if dispatch.gpu().is_hopper:
+        for storage in sorted(filter(rounds_inputs, dense), key=str):
+            yield NamedCase("matmul", f"{storage} with SwiGLU", partial(fused.gated_matmul_case, storage, MORE_ROWS))
     if model.config.streams > 1:
         yield NamedCase("hyper_connections", "decode", partial(fused.hyper_connections_case, scale.requests, late))
         yield NamedCase("hyper_connections", "prefill", partial(fused.hyper_connections_case, chunk, late))
@@ -229,6 +232,9 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
         yield NamedCase("expert_sort", name, partial(fused.sort_case, storage, chunk, moe.active, moe.experts))
         if name in ("int4", "nvfp4") and dispatch.gpu().is_hopper:  # There, their rows are always sorted.
             continue
+        if rounds_inputs(storage) and dispatch.gpu().is_hopper:
+            build = partial(fused.routed_case, storage, MORE_ROWS, 2, 2)
+            yield NamedCase("grouped_matmul", f"{name} with SwiGLU", build)
         # With a dozen rows each, FP4 experts take another kernel.
         for tokens in (1, 6 * scale.experts) if storage == "fp4" else (1,):
             build = partial(fused.routed_case, storage, tokens, 2, scale.experts)

@@ -15,6 +15,7 @@ from pallas_kernels.formats import Format, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
 from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
 from pallas_kernels.matmul.gate import Gate
+from pallas_kernels.matmul.gated import GATED
 from pallas_kernels.matmul.product import Normed, Product
 from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
 from pallas_kernels.routing import Rule, route
@@ -153,6 +154,19 @@ def projection_chain_case(rows: int) -> Case:
 
     weights = normal(1, (1024,), F32), matrices("fp8", BF16, (HIDDEN, 1024)), matrices(None, F32, (256, 1024))
     return _case(function, normal(0, (rows, 1024), BF16), weights, FP8_TOLERANCE)
+
+
+def gated_matmul_case(storage: Storage, rows: int) -> Case:
+    def function(x: QuantisedActivations, weights: list, *, backend: Backend) -> Array:
+        gate = Gate(limit=10.0, ue8m0=True)
+        if kernel := GATED.kernel(x, weights, gate, backend=backend):
+            return kernel(x, weights, gate).expand(F32)
+        gates, ups = project([Product(x, weight, BF16) for weight in weights], backend)
+        return Rows(SwiGlu(gates, ups, gate.limit), backend).rounded(gate.ue8m0).expand(F32)
+
+    both = matrices(storage, BF16, (2 * EXPERT_WIDTH, HIDDEN))
+    weights = [jax.tree.map(lambda part, i=i: jnp.split(part, 2)[i], both) for i in range(2)]
+    return _case(function, activations(storage, BF16, rows, HIDDEN), weights, FP8_TOLERANCE)
 
 
 def routed_case(storage: Storage, tokens: int, active: int, experts: int) -> Case:

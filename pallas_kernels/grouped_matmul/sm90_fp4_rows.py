@@ -76,7 +76,7 @@ def sort(x: QuantisedActivations, chosen: Array, experts: int, tile: int) -> tup
             (rank,) = simt.ptx(text + "and.b32 same, same, lower; popc.b32 $0, same;", own, out=(jnp.int32,))
             size, earlier = _count(chosen, table, experts, threads, token * active)
         padding = -size & (ALIGN - 1)
-        before, _ = _scan(padding if counted else size + padding, table + 4 * threads, threads)
+        before = _scan(padding if counted else size + padding, table + 4 * threads, threads)[0]
         simt.store_shared(table + 4 * thread, before + earlier)
         simt.sync_block()
         real = (own >= 0) & (own < experts)

@@ -1,4 +1,4 @@
-"""Both products of FP4 experts, with the `Gate` between them, for 8 to 120 rows an expert.
+"""Both products of FP4 experts, with the `Gate` between them, where each has tens of rows.
 
 The weights are the tensor cores' first operand, so they become FP8 in registers, against their output's largest scale.
 They come in two parts, which in the first product are the gate and the other factor. One warp copies the weights, one
@@ -32,6 +32,8 @@ from pallas_kernels.matmul import sm90_ring as ring
 from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.sm90_ring import Matrices, Ring
 
+FEWEST_ROWS = 8  # Of an expert, on average.
+MOST_ROWS = 120
 NARROW = Shape(4, range(8, 65, 8), 4, 5)
 WIDE = Shape(2, range(16, 129, 16), 5, 6)
 
@@ -39,7 +41,7 @@ WIDE = Shape(2, range(16, 129, 16), 5, 6)
 def is_faster(x: Array | QuantisedActivations, chosen: Array, first: Any, gate: Gate | None, second: Any) -> bool:
     """With fewer rows the sort costs more than it saves. With more, reading each row's scales takes too long."""
     both_fp4 = isinstance(first, MxFp4) and isinstance(second, MxFp4)
-    return gate is not None and both_fp4 and 8 < chosen.size / first.shape[0] <= 120
+    return gate is not None and both_fp4 and FEWEST_ROWS < chosen.size / first.shape[0] <= MOST_ROWS
 
 
 def unsupported_reason(x: QuantisedActivations, chosen: Array, first: MxFp4, _: Gate, second: MxFp4) -> str | None:
@@ -365,6 +367,6 @@ def _multiply(x: Lines, weights: Quantised, tiles: Array, shape: Shape, gate: Ga
 @jax.jit(static_argnames="gate")
 def through_experts(x: QuantisedActivations, chosen: Array, first: Quantised, gate: Gate, second: Quantised) -> Array:
     experts = first.shape[0]
-    shape = NARROW if chosen.size <= 56 * experts else WIDE
+    shape = NARROW if chosen.size <= (NARROW.rows - 8) * experts else WIDE  # Most experts should need one tile.
     lines, tiles, places = sort(x, chosen, experts, shape.rows)
     return _multiply(_multiply(lines, first, tiles, shape, gate), second, tiles, shape, None)[places]

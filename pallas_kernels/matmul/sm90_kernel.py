@@ -22,7 +22,16 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref, TensorMap
 from pallas_kernels.common.tiles import Tiles
 from pallas_kernels.dispatch import multiprocessors
-from pallas_kernels.formats import BLOCK, FP8, SMALL_BLOCK, Fp8SmallBlocks, MxFp4, Quantised, QuantisedActivations
+from pallas_kernels.formats import (
+    BLOCK,
+    FP8,
+    SMALL_BLOCK,
+    Fp8Blocks,
+    Fp8SmallBlocks,
+    MxFp4,
+    Quantised,
+    QuantisedActivations,
+)
 from pallas_kernels.matmul import sm90_fp4, sm90_rescale, sm90_sums
 from pallas_kernels.matmul import sm90_ring as ring
 from pallas_kernels.matmul.gate import Gate
@@ -30,6 +39,9 @@ from pallas_kernels.matmul.sm90_endings import GateAndRound, Store
 from pallas_kernels.matmul.sm90_ring import Matrices, Ring
 from pallas_kernels.matmul.sm90_shape import SLAB, Plan, Regions, Shape
 from pallas_kernels.matmul.sm90_walk import Item, Walk
+
+OUTPUTS_OF_A_SCALE: dict[type, int] = {Fp8Blocks: BLOCK, Fp8SmallBlocks: SMALL_BLOCK, MxFp4: 1}
+FULL, FREE, STORED_FULL, STORED_FREE, MAXIMA = range(5)  # The kinds of barrier, with room for 16 of each.
 
 
 def is_meant(x: Array | QuantisedActivations, weights: Any, *_: Any) -> bool:
@@ -78,13 +90,12 @@ class _Block:
         self.member = lax.axis_index("member") if self.shape.cluster > 1 else 0
         # Of a tile, for the gate and for the rest, or else all of them.
         self.columns = self.shape.columns // (1 + self.plan.gated)
-        self.ring = self.stored = Ring(self._barriers(0), self._barriers(1), self.plan.stages[0])
+        self.ring = self.stored = Ring(self._barriers(FULL), self._barriers(FREE), self.plan.stages[0])
         if self.plan.converts:
-            free = self._barriers(3 if self.plan.kind is MxFp4 else 1)
-            self.stored = Ring(self._barriers(2), free, self.plan.stages[1])
+            free = self._barriers(STORED_FREE if self.plan.kind is MxFp4 else FREE)
+            self.stored = Ring(self._barriers(STORED_FULL), free, self.plan.stages[1])
 
     def _barriers(self, kind: int) -> Array:
-        """The kinds say that a stage is full or free, that stored weights are, or that a pair's maxima have come."""
         return self.smem.barriers + 8 * 16 * kind
 
     def _start_barriers(self) -> None:
@@ -121,7 +132,7 @@ class _Block:
         def _(step: Array) -> None:
             turn = self.ring.turn(done + step)
 
-            def copy(first: Array) -> None:
+            def copy(first: Array | int) -> None:
                 target = self.smem.tiles + turn.stage * self.plan.stage_bytes + first * BLOCK
                 ring.copy_box(values, item.window + first, step * BLOCK, target, turn.full, shape.cluster)
 
@@ -139,7 +150,10 @@ class _Block:
         parts = [(matrix, item.column) for matrix in self.matrices]
         if plan.gated and len(parts) == 1:
             parts.append((self.matrices[0], item.column + outputs // 2))
-        firsts = [matrix.first_row(item.group) + column for matrix, column in parts]
+        sources = [
+            (TensorMap(matrix.values, (self.columns, width), width), matrix.first_row(item.group) + column)
+            for matrix, column in parts
+        ]
 
         @pl.loop(0, plan.steps)
         def _(step: Array) -> None:
@@ -147,9 +161,8 @@ class _Block:
             tile = self.smem.packed + turn.stage * plan.packed_bytes if width < BLOCK else self._weight_tile(turn.stage)
             scales = self._exponents(done + step) if plan.converts else self._weight_scales(turn.stage)
             turn.wait_until_free()
-            for i, (matrix, _) in enumerate(parts):
-                boxes = TensorMap(matrix.values, (self.columns, width), width)
-                ring.copy_box(boxes, firsts[i], step * width, tile + i * self.columns * width, turn.full)
+            for i, (boxes, first) in enumerate(sources):
+                ring.copy_box(boxes, first, step * width, tile + i * self.columns * width, turn.full)
 
             @pl.when(step & (plan.span - 1) == 0)
             def _() -> None:
@@ -169,7 +182,7 @@ class _Block:
         def some(i: Array) -> None:
             share = WARP * i + self.lane
             output = jnp.minimum(column + share * (self.columns // count), self.matrices[0].outputs - 1)
-            row = lax.div(output, self.plan.kind.parts[1].span[0])
+            row = lax.div(output, OUTPUTS_OF_A_SCALE[self.plan.kind])
             text = f"@$3 cp.async.ca.shared.global [$2], [at], {size};"
             if row_bytes % 4:  # The last step is short, and its last exponent is repeated.
                 text = ".reg .b32 t; .reg .b64 from; "
@@ -210,7 +223,7 @@ class _Block:
         slabs = simt.shuffle(lax.div(rows + shape.warpgroups * SLAB - 1, shape.warpgroups * SLAB), 0)
         sums = sm90_sums.add_up(self.plan, self.ring, done, self.smem.tiles, self.smem.scales, slabs)
         if self.gate:
-            ending = GateAndRound(self.out[0], self.out[1], shape, self.gate, self.smem.maxima, self._barriers(4))
+            ending = GateAndRound(self.out[0], self.out[1], shape, self.gate, self.smem.maxima, self._barriers(MAXIMA))
             ending(sums, item, lax.div(done, self.plan.steps))
         else:
             Store(self.out[0], shape, self.smem.pieces, self.plan.pieces)(sums, item)

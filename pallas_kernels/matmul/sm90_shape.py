@@ -53,7 +53,7 @@ def choose_shape(rows: int, groups: int, outputs: int, inputs: int, kind: type[Q
 
     # Groups' tiles are seldom full, and a large one skips its empty slabs.
     best = shapes[0] if groups > 1 and waves(shapes[0]) > 2 else min(shapes, key=cycles)
-    # A pair of blocks saves the L2 cache a third of its work, but takes longer to start.
+    # A pair of blocks saves the L2 cache a third of its work, but is slower over a few items.
     pairs = best.slabs > 1 and waves(best) > 2 and pl.cdiv(outputs, best.columns) % 2 == 0
     return best._replace(cluster=2) if gated or pairs else best
 

@@ -22,6 +22,7 @@ from dsa_jax.model_loader import checkpoint
 from dsa_jax.model_loader.loader import DEMO_FOLDER
 from dsa_jax.presets import PRESETS
 from pallas_kernels.dispatch import gpu_unsupported_reason
+from pallas_kernels.grouped_matmul import sm90_fp4_streamed
 from pallas_kernels.rows import Rows
 from tests.gpu import replay
 
@@ -123,7 +124,7 @@ CASES = {
     "glm-fp8": Case(GLM, SPARSE | {"matmul"}, Errors(0.2, 1.8, 0.4)),
     "glm-weight-only": Case(WEIGHT_ONLY, SPARSE - {"routed_matmul"} | {"matmul"}, Errors(0.03, 0.6, 0.05)),
     "v4-bfloat16-drafts": Case(unquantised(V4), SPARSE | STREAMS, Errors(0.045, 0.55, 0.09), drafts=2),
-    # FP4 experts take the grouped kernel only above 256 tokens.
+    # Here FP4 experts take the grouped kernel above 256 tokens, so that these cases reach all three of theirs.
     "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul", "unrounded_matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
     # Its index keys and queries are FP4, which moves the worst token's selection as far as a fault would.
     "v41-fp4": Case(
@@ -168,6 +169,7 @@ def measure(case, folder, monkeypatch):
     (folder / "config.json").write_text(json.dumps(case.raw))
     weights = replay.make_weights(case.raw, case.drafts > 0, monkeypatch)
     monkeypatch.setattr(checkpoint, "randomise", partial(replay.fill, weights=weights))
+    monkeypatch.setattr(sm90_fp4_streamed, "MOST_ROWS", 32)
     computed = replay.record_steps(monkeypatch)
     options = OPTIONS | {"speculative_num_steps": case.drafts, "chunked_prefill_size": case.chunk}
     llm = LLM(folder, load_format="dummy", **options)

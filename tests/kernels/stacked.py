@@ -18,6 +18,7 @@ from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.grouped_matmul.routed import through_experts
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.gate import Gate
+from pallas_kernels.matmul.gated import GATED
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
@@ -96,6 +97,14 @@ def grouped_projection(rows, groups, outputs, inputs, kind="fp8"):
         return project([Product(x, weight, BF16, groups)])
 
     return Op(function, spec(BF16, rows, groups * inputs), matrices(kind, outputs, inputs))
+
+
+def gate_and_up(kind, rows, width, inputs):
+    def function(x, weights):
+        gate = Gate(10.0, True)
+        return GATED.kernel(x, weights, gate, backend="gpu")(x, weights, gate)
+
+    return Op(function, activations(kind, rows, inputs), [matrices(kind, width, inputs)] * 2)
 
 
 def grouped(kind, rows, shape, **how):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import dispatch
-from pallas_kernels.formats import FP8, MxFp4, QuantisedActivations
+from pallas_kernels.formats import FP8, Fp8SmallBlocks, MxFp4, QuantisedActivations
 from pallas_kernels.grouped_matmul.routed import through_experts
 from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.gated import GATED
@@ -21,12 +21,9 @@ def swiglu(gate, up, limit):
     return gate * sigmoid(gate) * np.clip(up, -(limit or np.inf), limit or np.inf)
 
 
-def rounded(x, ue8m0):
-    """Values as FP8 keeps them, and their scales."""
-    blocks = x.reshape(len(x), -1, 128)
-    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-4) / 448
-    scales = 2 ** np.ceil(np.log2(scales)) if ue8m0 else scales
-    return (f64((blocks / scales).astype(FP8)) * scales).reshape(x.shape), scales[..., 0]
+def scales_of(x, ue8m0):
+    scales = np.maximum(np.abs(x.reshape(len(x), -1, 128)).max(-1), 1e-4) / 448
+    return 2 ** np.ceil(np.log2(scales)) if ue8m0 else scales
 
 
 def not_called(_):
@@ -53,7 +50,22 @@ def test_dense(rows, width, inputs, fp4, gate):
     scales = f64(found.scales).T
     assert_close(f64(found.values) * scales.repeat(128, 1), expected, 6e-2)
     # A largest value next to a power of two may be rounded across it.
-    assert np.isclose(scales, rounded(expected, gate.ue8m0)[1], rtol=3e-2).mean() > 0.98
+    assert np.isclose(scales, scales_of(expected, gate.ue8m0), rtol=3e-2).mean() > 0.98
+
+
+@only_on_hopper
+@pytest.mark.parametrize(("rows", "inputs"), [(100, 576), (2500, 512)])
+def test_blocks_of_32(rows, inputs):
+    rng = np.random.default_rng(rows)
+    x, exact_x = random_rows(rng, rows, inputs)
+    values = (100 * rng.uniform(-1, 1, (2, 1152, inputs))).astype(FP8)
+    exponents = rng.integers(113, 118, (2, 1152 // 32, inputs // 32), np.uint8)
+    exact = f64(values) * 2.0 ** (exponents - 127.0).repeat(32, 1).repeat(32, 2)
+    matrices = jax.device_put(list(map(Fp8SmallBlocks, values, exponents)))
+    gate = Gate(0.7, True)
+    found = GATED.kernel(x, matrices, gate, backend="gpu")(x, matrices, gate)
+    expected = swiglu(exact_x @ exact[0].T, exact_x @ exact[1].T, gate.limit)
+    assert_close(f64(found.values) * f64(found.scales).T.repeat(128, 1), expected, 6e-2)
 
 
 @only_on_hopper

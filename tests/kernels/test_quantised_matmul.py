@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels.formats import FP8, Fp8Blocks, MxFp4, QuantisedActivations
 from pallas_kernels.grouped_matmul import grouped_matmul
+from pallas_kernels.grouped_matmul.sm90_quantised import cut_evenly
 from pallas_kernels.matmul import matmul, xla
 from tests.kernels.backends import PLAIN, TPU, compiled_backends, compiled_gpu, f64, lower_for_cuda, relative_error
 
@@ -49,6 +50,7 @@ def assert_rows_close(found, expected):
         (70, 4160, 256, False),
         (1100, 6208, 128, False),
         (300, 4096, 384, False),
+        (1000, 1440, 640, False),
         (1100, 4096, 640, True),
     ],
 )
@@ -94,6 +96,14 @@ def test_float32_rows_round_nothing(how, fp4, monkeypatch):
     rng = np.random.default_rng(0)
     x, (weight, exact) = rng.normal(size=(5, 224)).astype(np.float32), random_weights(rng, (576, 224), fp4)
     assert relative_error(matmul(x, weight, **how), x @ exact.T) < 1e-6
+
+
+def test_a_groups_tiles_share_its_slabs():
+    """The last group starts at row 303, so its first slab does at 296."""
+    tiles = jax.jit(cut_evenly, static_argnums=(1, 2))(np.array([3, 0, 300, 600]), 910, 256)
+    found = [tuple(tile) for tile in np.transpose(tiles).tolist() if tile[2]]
+    assert found == [(0, 0, 3), (2, 3, 125), (2, 128, 175), (3, 303, 185), (3, 488, 192), (3, 680, 223)]
+    assert not tiles.counts[len(found) :].any()
 
 
 def abstract(rows, shape, fp4):
