@@ -40,6 +40,7 @@ class Step:
         self.shape = self.tiling.shape
         self.decoder = self.tiling.decoder
         self.units = self.shape.share // UNIT
+        self.loaded = -1  # The last word of factors that the text has loaded.
         self.totals = 4 * OUTPUT_TILES * self.shape.row_tiles[-1]
 
     def text(self) -> str:
@@ -102,7 +103,7 @@ class Step:
         return text + self._widened_tiles(most)
 
     def _widened_tiles(self, tiles: int) -> str:
-        self.loaded = -1  # The word of factors that is in registers.
+        self.loaded = -1
         text = ""
         for unit in range(self.units):
             text += self._load_weights(unit) + "".join(self._decode(j, unit) for j in range(OWN_OUTPUTS))
