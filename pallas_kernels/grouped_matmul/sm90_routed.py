@@ -17,12 +17,12 @@ from pallas_kernels.common.stacks import Weight
 from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, is_weight_only, merge_parts, product_dtype
 from pallas_kernels.grouped_matmul import sm90_fp4
+from pallas_kernels.grouped_matmul.sm80_routed import list_rows
 from pallas_kernels.matmul import sm80_few
 from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
 MOST_ROWS = 2048
 SHARED_BYTES = 218 * 1024  # What the list of rows leaves.
-_EARLIER = 1 << 16  # Counts a row that comes before the block's own.
 
 
 def is_faster(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], chosen: Array) -> bool:
@@ -77,27 +77,10 @@ def multiply(x: Array | QuantisedActivations, weights: Weight | Quantised, chose
 
     def routed_matmul_kernel(x: Ref, weights: Ref, chosen: Ref, out: Ref, scratch: Ref, listed: Ref) -> None:
         block = lax.axis_index("block")
-        thread = simt.thread_id()
         counter = simt.shared_address(listed)
         slot = lax.div(block, column_tiles)
         first = lax.rem(block, column_tiles) * shape.outputs
-        # With fewer rows than experts, a slot is a row, and serves its expert unless an earlier row has the same.
-        expert, own = (chosen[slot], slot) if rows < experts else (slot, 0)
-        theirs = [chosen[jnp.minimum(thread + i, rows - 1)] for i in range(0, rows, threads)]
-        simt.store_shared(counter, jnp.int32(0), where=thread == 0)
-        simt.sync_block()
-        for i, choice in enumerate(theirs):
-            row = thread + i * threads
-
-            @pl.when((choice == expert) & (row < rows))
-            def _(row: Array = row) -> None:
-                added = jnp.where(row < own, _EARLIER, 1)
-                (before,) = simt.ptx("atom.shared.add.s32 $0, [$1], $2;", counter, added, out=(jnp.int32,))
-                simt.store_shared(counter + 4 + 4 * (before & (_EARLIER - 1)), row)
-
-        simt.sync_block()
-        (count,) = simt.load_shared(counter, jnp.int32)
-        count = jnp.where((count < _EARLIER) & (expert >= 0) & (expert < experts), count, 0)
+        expert, count = list_rows(chosen, slot, experts, threads, counter)
 
         @pl.loop(0, lax.div(count + shape.rows - 1, shape.rows))
         def _(turn: Array) -> None:
