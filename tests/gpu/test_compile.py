@@ -158,6 +158,9 @@ KERNELS = {
     "scaled_matmul_kernel": {
         "128 rows": stacked.dense("fp8", 128, 576, 7168),
         "8192 rows": stacked.dense("fp8", 8192, 7168, 18432),
+        "96 outputs a tile": stacked.dense("fp8", 1000, 1536, 7168),
+        "gated": stacked.gate_and_up("fp8", 8192, 2048, 4096),
+        "V4.1 gated": stacked.gate_and_up("fp8_32", 256, 2304, 5120),
         "V4.1 decode": stacked.dense("fp8_32", 64, 5120, 8192),
         "V4.1 on 4 devices": stacked.dense("fp8_32", 1, 5120, 576),
         "V4.1": stacked.dense("fp8_32", 8192, 32768, 1280),
@@ -183,6 +186,7 @@ KERNELS = {
     "routed_matmul_streamed": {
         "V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048),
         "V4.1": stacked.experts("fp4", 384, 64, 6, 5120, 2304),
+        "V4-Pro": stacked.experts("fp4", 4096, 384, 6, 7168, 3072),
     },
     "expert_rows": {
         "V4-Flash": stacked.experts("fp4", 8192, 256, 6, 4096, 2048),
