@@ -230,8 +230,6 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     for storage in dict.fromkeys(storage for storage, _ in _shapes(model, scale, dense=False)):
         name = str(storage or "bfloat16")
         yield NamedCase("expert_sort", name, partial(fused.sort_case, storage, chunk, moe.active, moe.experts))
-        if name in ("int4", "nvfp4") and dispatch.gpu().is_hopper:  # There, their rows are always sorted.
-            continue
         if rounds_inputs(storage) and dispatch.gpu().is_hopper:
             build = partial(fused.routed_case, storage, MORE_ROWS, 2, 2)
             yield NamedCase("grouped_matmul", f"{name} with SwiGLU", build)
