@@ -27,6 +27,7 @@ PANEL = 128
 TILE = 64  # Keys in one tensor-core instruction.
 STEP = 256
 STAGES = 2
+TRIM = False
 
 
 def _fold(dots: Sequence[Array], weights: Sequence[Array], pending: int) -> tuple[Array, Array]:
@@ -99,8 +100,10 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
             simt.finish_copies()
             simt.sync_block()
 
+            longest = highest(now)
+
             def consume(column: Array, stage: Array) -> None:
-                @pl.loop(0, STEP, step=TILE)
+                @pl.loop(0, jnp.minimum(longest - column, STEP) if TRIM else STEP, step=TILE)
                 def _(key: Array) -> None:
                     place = stage * STEP + key
                     dots = [

@@ -18,6 +18,7 @@ type Part = Callable[[Array], tuple[Array, Array]]  # From a length, a block's f
 
 FEW_GROUPS = 128
 WAVES = 15  # With more groups: enough that the last wave of blocks is a small part.
+LEAST_STEPS = 4
 RESIDENT = 2  # Blocks on a multiprocessor.
 
 
@@ -43,7 +44,7 @@ class Work:
         splits = self.blocks // self.groups
         index = self.blocks - 1 - lax.axis_index("block")  # Later tokens see more keys, so they start first.
         split = lax.rem(index, splits)
-        score(lax.div(index, splits) * self.group_tokens, lambda n: share(n, self.step, split, splits, least=4))
+        score(lax.div(index, splits) * self.group_tokens, lambda n: share(n, self.step, split, splits, LEAST_STEPS))
 
     def _in_one_wave(self, lengths: Ref, score: Callable[[Array, Part], None]) -> None:
         """All groups' steps are laid end to end, and blocks take equal stretches, however the lengths differ."""

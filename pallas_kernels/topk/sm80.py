@@ -7,7 +7,7 @@ up until a level fits, selects there, and comes down with 8k keys a level. No in
 With few rows, a cluster of blocks shares each, on a GPU that has clusters.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -24,12 +24,15 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.dispatch import gpu, multiprocessors
 from pallas_kernels.topk import sm80_radix as radix
+from pallas_kernels.topk.sm80_prune import prune
+from pallas_kernels.topk.sm80_radix import maximum
 from pallas_kernels.topk.sm80_team import SUMS_WORDS, Team
 
 MAX_K = 2048
 FAN = 8  # Neighbours under one maximum: a 32-byte sector, the least that memory reads.
 CHUNK = 1024  # The columns that a warp reduces at a time.
 LARGEST_CLUSTER = 16
+BLOCK_SHARE = 2048  # Columns, up to which a second block would cost more than it saves.
 NEGATIVE_INFINITY = "0fFF800000"
 
 
@@ -43,7 +46,7 @@ class _Shape(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return self.team.size * self.keys
+        return self.team.full_size * self.keys
 
 
 def _shape(rows: int, width: int, k: int) -> _Shape:
@@ -52,7 +55,7 @@ def _shape(rows: int, width: int, k: int) -> _Shape:
         return _Shape(Team(1, max(128, FAN * pl.next_power_of_2(k) // 32)), 32)
     largest = LARGEST_CLUSTER if gpu().has_clusters else 1
     blocks = min(largest, pl.next_power_of_2(multiprocessors() // rows + 1) // 2)
-    return _Shape(Team(min(blocks, pl.next_power_of_2(pl.cdiv(width, 2048))), 512), 32)
+    return _Shape(Team(min(blocks, pl.next_power_of_2(pl.cdiv(width, BLOCK_SHARE))), 512), 32)
 
 
 def _level_starts(width: int, capacity: int, kept: int) -> list[int]:
@@ -95,11 +98,6 @@ class _Levels:
         return simt.ptx(head + text, *args, *where, out=(jnp.float32,) * outputs)
 
 
-def _maximum(a: Array, b: Array) -> Array:
-    """It passes over NaN."""
-    return simt.ptx("max.f32 $0, $1, $2;", a, b, out=(jnp.float32,), pure=True)[0]
-
-
 def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) -> None:
     """Makes `level` from the one below. The top one goes to shared memory, where each warp writes its own quads."""
     lane = simt.thread_id() & 31
@@ -119,7 +117,7 @@ def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) 
 
         def load(text: str) -> list[Array]:
             x = levels.ptx(text, level - 1, first + 4 * lane, outputs=4 * len(loads))
-            return [_maximum(_maximum(x[4 * i], x[4 * i + 1]), _maximum(x[4 * i + 2], x[4 * i + 3])) for i in loads]
+            return [maximum(maximum(x[4 * i], x[4 * i + 1]), maximum(x[4 * i + 2], x[4 * i + 3])) for i in loads]
 
         is_whole = (first + CHUNK <= size) & levels.aligned
         halves = lax.cond(is_whole, lambda: load(whole), lambda: load(ragged))
@@ -128,14 +126,14 @@ def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) 
         for i in loads[::2]:
             kept = jnp.where(odd, halves[i + 1], halves[i])
             sent = jnp.where(odd, halves[i], halves[i + 1])
-            best = _maximum(kept, simt.shuffle(sent, 1, "bfly"))
+            best = maximum(kept, simt.shuffle(sent, 1, "bfly"))
             place = 16 * (i + (lane & 1)) + (lane >> 1)
             simt.store_shared(address + 4 * place, best, where=level == top)
             if len(levels.starts) > 1:
                 column = (first >> 3) + place
                 offset = 4 * (levels.start(level) + column)
                 simt.write(levels.scratch, offset, [best], jnp.logical_and(is_stored, column < levels.size(level)))
-        return first + team.size // 32 * CHUNK, address + 16 * team.threads
+        return first + team.size * (CHUNK // 32), address + 16 * team.threads
 
     start = (team.member() >> 5) * CHUNK, keys + 512 * (simt.thread_id() >> 5)
     lax.while_loop(lambda state: state[0] < size, reduce_chunk, start)
@@ -169,12 +167,11 @@ def _make_keys(quads: radix.Quads, size: Array) -> None:
 def _chosen(quads: radix.Quads, limit: Array) -> Array:
     """A bit for each of this thread's keys."""
 
-    def mark(_: Array, address: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        bits, shift = carry
+    def mark(quad: Array, address: Array, bits: Array) -> Array:
         four = sum(jnp.where(key <= limit, 1 << i, 0) for i, key in enumerate(radix.load_keys(address)))
-        return bits | (four << shift), shift + 4
+        return bits | (four << 4 * quads.team.divide(quad))
 
-    return quads.each(mark, (jnp.int32(0), jnp.int32(0)))[0]
+    return quads.each(mark, jnp.int32(0))
 
 
 def _select(levels: _Levels, out: Ref, k: int, shape: _Shape, smem: list[Array]) -> None:
@@ -203,12 +200,13 @@ def _select(levels: _Levels, out: Ref, k: int, shape: _Shape, smem: list[Array])
         team.clear_sums(sums)
         radix.clear(histograms, team)
         simt.ptx("cp.async.wait_all;")
+        quads, span = prune(quads, k, size, shape.keys // 4, histograms + 4 * radix.UNUSED)
         _make_keys(quads, size)
-        chosen = _chosen(quads, radix.select(quads, k, size, histograms))
+        chosen = _chosen(quads, radix.select(quads, k, size, span, histograms))
 
         def write(state: tuple[Array, Array]) -> tuple[Array, Array]:
             bits, place = state
-            (bit,) = simt.ptx("bfind.u32 $0, $1;", bits, out=(jnp.int32,), pure=True)
+            bit = radix.top_bit(bits)
             column = first_column(team.member() + (bit >> 2) * team.size) + (bit & 3)
             simt.write(out, 4 * place, [column], level == 0)
             reader = lax.rem(lax.div(2 * place, team.threads), team.blocks)
@@ -248,14 +246,17 @@ def _top_k(scores: Array, lengths: Array, k: int, kept_levels: int) -> tuple[Arr
 
         @pl.when(length <= k)
         def _() -> None:
-            for first in range(0, k, team.size):
+            for first in range(0, k, team.full_size):
                 column = first + team.member()
                 simt.write(out.at[row], 4 * column, [jnp.where(column < length, column, -1)], column < k)
 
-        @pl.when(length > k)
+        halvings = sum(jnp.int32(length <= BLOCK_SHARE << i) for i in range(team.blocks.bit_length() - 1))
+        needed = replace(team, halvings=halvings)
+
+        @pl.when((length > k) & (team.block() < needed.active))
         def _() -> None:
             levels = _Levels(scores.at[row], scratch.at[row], starts, length, kept_levels)
-            _select(levels, out.at[row], k, shape, [simt.shared_address(ref) for ref in smem])
+            _select(levels, out.at[row], k, shape._replace(team=needed), [simt.shared_address(ref) for ref in smem])
 
     words = shape.keys * team.threads, round_up(2 * k, 4), radix.HISTOGRAM_WORDS, round_up(SUMS_WORDS, 4)
     return launch(

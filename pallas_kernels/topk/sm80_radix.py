@@ -15,15 +15,27 @@ from pallas_kernels.topk.sm80_team import Team
 BINS = 256
 ROUNDS = 8  # Four on the keys, and as many on the columns of those that tie.
 STRIDE = BINS + 4  # A spare bin takes the keys that no longer count, which costs less than a branch for each.
+UNUSED = BINS + 1  # Three words from here on are cleared with the histograms, and belong to none.
 HISTOGRAM_WORDS = ROUNDS * STRIDE + BINS + 4  # After them come the cluster's sum, and a round's result.
 WORST = 0xFFFFFFFF
 
 
+def maximum(a: Array, b: Array) -> Array:
+    """It passes over NaN."""
+    return simt.ptx("max.f32 $0, $1, $2;", a, b, out=(jnp.float32,), pure=True)[0]
+
+
+def top_bit(word: Array) -> Array:
+    """-1 if none is set."""
+    return simt.ptx("bfind.u32 $0, $1;", word, out=(jnp.int32,), pure=True)[0]
+
+
 def key_of(score: Array) -> Array:
     """Smaller for a better score. The maximum turns NaN into -inf, and the sum turns -0.0 into 0.0."""
-    text = ".reg .f32 x; max.f32 x, $1, 0fFF800000; add.f32 x, x, 0f00000000; mov.b32 $0, x;"
-    (bits,) = simt.ptx(text, score, out=(jnp.int32,), pure=True)
-    return lax.bitcast_convert_type(bits ^ (~(bits >> 31) & 0x7FFFFFFF), jnp.uint32)
+    # All in PTX, since Mosaic goes on comparing with signs after a bitcast to uint32.
+    text = ".reg .b32 x, flip; max.f32 x, $1, 0fFF800000; add.f32 x, x, 0f00000000; "
+    text += "slct.b32.s32 flip, 0x7FFFFFFF, 0, x; xor.b32 $0, x, flip;"
+    return simt.ptx(text, score, out=(jnp.uint32,), pure=True)[0]
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Quads:
     address: Array
     count: Array
     first_column: Callable[[Array], Array]  # Of a quad.
+    live: Array | None = None  # A bit for each of this thread's that may hold a chosen key, if not all may.
 
     def each(self, visit: Callable[[Array, Array, Any], Any], carry: Any = None) -> Any:
         """`visit(quad, its address, carry)` for this thread's."""
@@ -42,12 +55,29 @@ class Quads:
             quad, address, carry = state
             return quad + self.team.size, address + 16 * self.team.threads, visit(quad, address, carry)
 
-        start = self.team.member(), self.address + 16 * simt.thread_id(), carry
-        return lax.while_loop(lambda state: state[0] < self.count, step, start)[2]
+        def live_step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+            live, carry = state
+            bit = top_bit(live)
+            return live ^ (1 << bit), visit(*self.own(bit), carry)
+
+        if self.live is None:
+            return lax.while_loop(lambda state: state[0] < self.count, step, (*self.own(0), carry))[2]
+        return lax.while_loop(lambda state: state[0] != 0, live_step, (self.live, carry))[1]
+
+    def own(self, i: Array | int) -> tuple[Array, Array]:
+        """This thread's quad `i`, and its address."""
+        return self.team.member() + i * self.team.size, self.address + 16 * (simt.thread_id() + i * self.team.threads)
 
 
 def load_keys(address: Array) -> tuple[Array, ...]:
     return simt.load_shared(address, *[jnp.uint32] * 4)
+
+
+class Span(NamedTuple):
+    """The chosen keys lie among the `2**shift` from `low` on, which is a multiple of a 256th of that."""
+
+    low: Array
+    shift: Array
 
 
 class _Cut(NamedTuple):
@@ -67,7 +97,7 @@ def clear(histograms: Array, team: Team) -> None:
     simt.sync_block()
 
 
-def select(quads: Quads, k: int, columns: Array, histograms: Array) -> Array:
+def select(quads: Quads, k: int, columns: Array, span: Span, histograms: Array) -> Array:
     """Returns a limit that exactly `k` keys reach, after rewriting them if some tie. It needs `clear` first."""
 
     def break_ties(cut: _Cut) -> _Cut:
@@ -80,8 +110,7 @@ def select(quads: Quads, k: int, columns: Array, histograms: Array) -> Array:
             simt.store_shared(address, *keys)
 
         quads.each(rewrite)
-        (top_bit,) = simt.ptx("bfind.u32 $0, $1;", columns, out=(jnp.int32,), pure=True)
-        return cut._replace(low=jnp.uint32(1), shift=top_bit + 1)
+        return cut._replace(low=jnp.uint32(1), shift=top_bit(columns) + 1)
 
     def narrow(state: tuple[Array, _Cut]) -> tuple[Array, _Cut]:
         histogram, cut = state
@@ -104,7 +133,7 @@ def select(quads: Quads, k: int, columns: Array, histograms: Array) -> Array:
         low = cut.low + (digit << shift).astype(jnp.uint32)
         return histogram + 4 * STRIDE, _Cut(low, shift, cut.wanted - below, size)
 
-    start = _Cut(jnp.uint32(0), jnp.int32(32), jnp.int32(k), jnp.int32(k + 1))
+    start = _Cut(*span, jnp.int32(k), jnp.int32(k + 1))
     _, cut = lax.while_loop(lambda state: state[1].size > state[1].wanted, narrow, (histograms, start))
     return cut.low + ((1 << cut.shift) - 1).astype(jnp.uint32)
 
@@ -119,7 +148,7 @@ def _find_digit(team: Team, histogram: Array, wanted: Array, merged: Array) -> t
 
         @pl.when(thread < BINS)
         def _() -> None:
-            counts = [team.load(block, own + 4 * thread) for block in range(team.blocks)]
+            counts = [team.load(block, own + 4 * thread, where=block < team.active) for block in range(team.blocks)]
             simt.store_shared(merged + 4 * thread, reduce(lax.add, counts))
 
         simt.sync_block()

@@ -16,10 +16,23 @@ _MEET = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 class Team:
     blocks: int
     threads: int  # In each block.
+    halvings: Array | int = 0  # A short row needs only the first blocks. No barrier waits for those that have left.
 
     @property
-    def size(self) -> int:
+    def full_size(self) -> int:
         return self.blocks * self.threads
+
+    @property
+    def active(self) -> Array | int:
+        return self.blocks >> self.halvings
+
+    @property
+    def size(self) -> Array | int:
+        return self.full_size >> self.halvings
+
+    def divide(self, count: Array) -> Array:
+        """By the size."""
+        return count >> (self.full_size.bit_length() - 1 - self.halvings)
 
     def block(self) -> Array:
         if self.blocks == 1:
@@ -42,9 +55,10 @@ class Team:
         if self.blocks > 1:
             simt.ptx(_MEET)
 
-    def load(self, block: Array | int, address: Array) -> Array:
-        """From the shared memory of any block of a cluster."""
-        return simt.ptx(f"{_REMOTE} ld.shared::cluster.b32 $0, [at];", address, block, out=(jnp.int32,))[0]
+    def load(self, block: Array | int, address: Array, where: Array | bool = True) -> Array:
+        """From the shared memory of any block of a cluster, or else zero."""
+        text = f"{_REMOTE} mov.b32 $0, 0; @$3 ld.shared::cluster.b32 $0, [at];"
+        return simt.ptx(text, address, block, where, out=(jnp.int32,))[0]
 
     def store(self, block: Array, address: Array, value: Array, where: Array | bool = True) -> None:
         if self.blocks == 1:

@@ -73,6 +73,16 @@ def test_rows_of_several_levels(rows, width, k):
     check(scores, lengths, k, {"backend": "gpu"})
 
 
+@needs_gpu
+@pytest.mark.parametrize(("width", "k"), [(200_000, 2048), (150_001, 300)])
+def test_long_rows_that_a_cluster_prunes(width, k):
+    rng = np.random.default_rng(width)
+    lengths = width - np.array([0, 1, 2, 30_003])
+    for scores in np.split(np.array(hard_rows(rng, width)), 3):
+        scores[np.arange(width) >= lengths[:, None]] = np.inf
+        check(scores, lengths, k, {"backend": "gpu"})
+
+
 @pytest.mark.parametrize(("rows", "width", "k"), [(8192, 32768, 512), (1024, 262144, 1024), (1, 131072, 2048)])
 def test_lowers_for_cuda(rows, width, k):
     args = jax.ShapeDtypeStruct((rows, width), jnp.float32), jax.ShapeDtypeStruct((rows,), jnp.int32)

@@ -1,0 +1,59 @@
+"""Spares a cluster's radix select most of a long row's keys.
+
+If each warp's share of k threads has a score of x or more, k scores reach the least such x. Quads below it are skipped.
+"""
+
+from dataclasses import replace
+from functools import reduce
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common import simt
+from pallas_kernels.topk.sm80_radix import WORST, Quads, Span, key_of, maximum, top_bit
+
+LARGEST_SHARE = 8  # Of a warp's 32 threads. Beyond it, few quads lie below the bound.
+LEAST_QUADS = 2  # A thread's, up to which the barrier costs more than it saves.
+
+
+def _warp_reduce(op: str, key: Array) -> Array:
+    return simt.ptx(f"redux.sync.{op}.u32 $0, $1, -1;", key, out=(jnp.uint32,))[0]
+
+
+def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Quads, Span]:
+    """Of `size` scores, which are not keys yet. A thread has up to `most` quads, and `zeros` are two cleared words."""
+    team = quads.team
+    share = pl.cdiv(k, team.full_size // 32)
+    everything = Span(jnp.uint32(0), jnp.int32(32))
+    if team.blocks == 1 or share > LARGEST_SHARE:
+        return quads, everything
+    held = (1 << team.divide(quads.count - team.member() + team.size - 1)) - 1
+
+    def find_bound() -> tuple[Array, Span]:
+        places = [quads.own(i) for i in range(most)]
+        keys = [key_of(reduce(maximum, simt.load_shared(address, *[jnp.float32] * 4))) for _, address in places]
+
+        def best_before(end: Array) -> Array:
+            return reduce(
+                lax.min,
+                [jnp.where(quad < end, key, jnp.uint32(WORST)) for (quad, _), key in zip(places, keys, strict=True)],
+            )
+
+        # The last quad may end in anything, which can widen the span but must not set the bound.
+        best = _warp_reduce("min", best_before(quads.count))
+        left = best_before(size >> 2)
+        for _ in range(share - 1):
+            left = jnp.where(left == _warp_reduce("min", left), jnp.uint32(WORST), left)
+        lane = simt.thread_id() & 31
+        text = "@$0 red.shared.max.u32 [$1], $2; @$0 red.shared.max.u32 [$1+4], $3;"
+        simt.ptx(text, lane == 0, zeros, _warp_reduce("min", left), ~best)
+        team.share()
+        bound, inverse = (_warp_reduce("max", team.load(lane & (team.blocks - 1), zeros + i)) for i in (0, 4))
+
+        live = sum(jnp.where(key <= bound, 1 << i, 0) for i, key in enumerate(keys))
+        shift = jnp.minimum(top_bit(bound - ~inverse) + 2, 32)
+        return held & live, Span(~inverse & (-1 << jnp.maximum(shift - 8, 0)).astype(jnp.uint32), shift)
+
+    live, span = lax.cond(quads.count > LEAST_QUADS * team.full_size, find_bound, lambda: (held, everything))
+    return replace(quads, live=live), span
