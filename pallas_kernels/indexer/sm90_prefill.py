@@ -27,7 +27,6 @@ PANEL = 128
 TILE = 64  # Keys in one tensor-core instruction.
 STEP = 256
 STAGES = 2
-TRIM = False
 
 
 def _fold(dots: Sequence[Array], weights: Sequence[Array], pending: int) -> tuple[Array, Array]:
@@ -103,7 +102,7 @@ def index_logits(q: Array, keys: Keys, weights: Array, lengths: Array, width: in
             longest = highest(now)
 
             def consume(column: Array, stage: Array) -> None:
-                @pl.loop(0, jnp.minimum(longest - column, STEP) if TRIM else STEP, step=TILE)
+                @pl.loop(0, jnp.minimum(longest - column, STEP), step=TILE)
                 def _(key: Array) -> None:
                     place = stage * STEP + key
                     dots = [

@@ -18,7 +18,6 @@ type Part = Callable[[Array], tuple[Array, Array]]  # From a length, a block's f
 
 FEW_GROUPS = 128
 WAVES = 15  # With more groups: enough that the last wave of blocks is a small part.
-LEAST_STEPS = 4
 RESIDENT = 2  # Blocks on a multiprocessor.
 
 
@@ -42,9 +41,10 @@ class Work:
         if self.groups <= FEW_GROUPS:
             return self._in_one_wave(lengths, score)
         splits = self.blocks // self.groups
+        least = max(4, 32 // splits)  # Steps. Where the groups alone fill the GPU, short keys are not worth splitting.
         index = self.blocks - 1 - lax.axis_index("block")  # Later tokens see more keys, so they start first.
         split = lax.rem(index, splits)
-        score(lax.div(index, splits) * self.group_tokens, lambda n: share(n, self.step, split, splits, LEAST_STEPS))
+        score(lax.div(index, splits) * self.group_tokens, lambda n: share(n, self.step, split, splits, least))
 
     def _in_one_wave(self, lengths: Ref, score: Callable[[Array, Part], None]) -> None:
         """All groups' steps are laid end to end, and blocks take equal stretches, however the lengths differ."""

@@ -32,7 +32,6 @@ MAX_K = 2048
 FAN = 8  # Neighbours under one maximum: a 32-byte sector, the least that memory reads.
 CHUNK = 1024  # The columns that a warp reduces at a time.
 LARGEST_CLUSTER = 16
-BLOCK_SHARE = 2048  # Columns, up to which a second block would cost more than it saves.
 NEGATIVE_INFINITY = "0fFF800000"
 
 
@@ -49,13 +48,20 @@ class _Shape(NamedTuple):
         return self.team.full_size * self.keys
 
 
+def _served_by(blocks: int) -> int:
+    """The longest row for which more blocks would not pay: each reads every other's histograms."""
+    return 1024 * blocks**2
+
+
 def _shape(rows: int, width: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
     if rows > multiprocessors():
         return _Shape(Team(1, max(128, FAN * pl.next_power_of_2(k) // 32)), 32)
     largest = LARGEST_CLUSTER if gpu().has_clusters else 1
     blocks = min(largest, pl.next_power_of_2(multiprocessors() // rows + 1) // 2)
-    return _Shape(Team(min(blocks, pl.next_power_of_2(pl.cdiv(width, BLOCK_SHARE))), 512), 32)
+    while blocks > 1 and width <= _served_by(blocks // 2):
+        blocks //= 2
+    return _Shape(Team(blocks, 512), 32)
 
 
 def _level_starts(width: int, capacity: int, kept: int) -> list[int]:
@@ -250,7 +256,7 @@ def _top_k(scores: Array, lengths: Array, k: int, kept_levels: int) -> tuple[Arr
                 column = first + team.member()
                 simt.write(out.at[row], 4 * column, [jnp.where(column < length, column, -1)], column < k)
 
-        halvings = sum(jnp.int32(length <= BLOCK_SHARE << i) for i in range(team.blocks.bit_length() - 1))
+        halvings = sum(jnp.int32(length <= _served_by(2**i)) for i in range(team.blocks.bit_length() - 1))
         needed = replace(team, halvings=halvings)
 
         @pl.when((length > k) & (team.block() < needed.active))

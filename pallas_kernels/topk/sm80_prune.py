@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common import simt
 from pallas_kernels.topk.sm80_radix import WORST, Quads, Span, key_of, maximum, top_bit
 
-LARGEST_SHARE = 8  # Of a warp's 32 threads. Beyond it, few quads lie below the bound.
-LEAST_QUADS = 2  # A thread's, up to which the barrier costs more than it saves.
+LARGEST_SHARE = 4  # Of a warp's 32 threads. Beyond it, few quads lie below the bound.
+LEAST_QUADS = 4  # A thread's, up to which the barrier costs more than it saves.
 
 
 def _warp_reduce(op: str, key: Array) -> Array:

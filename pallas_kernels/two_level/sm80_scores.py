@@ -23,7 +23,7 @@ from pallas_kernels.two_level.query import Query
 RUN = 8  # Columns that are neighbouring rows of the pool.
 WARP_STEP = 8 * RUN
 STEP = 4 * WARP_STEP
-BLOCKS_EACH = 6  # For a multiprocessor, which holds three at once.
+BLOCKS_EACH = 4  # For a multiprocessor, which holds two at once.
 LEAST_SPLITS = 8  # Beside a chunk, the few tokens that come here must still fill the GPU.
 LEAST_GROUPS = 64
 HEADROOM = 32  # Keys are multiplied as 2^-32 of their values, so that a scale times 2^126 does not overflow.
