@@ -1,6 +1,7 @@
 """Spares a cluster's radix select most of a long row's keys.
 
-If each warp's share of k threads has a score of x or more, k scores reach the least such x. Quads below it are skipped.
+The warps divide k among them. Each finds a score that so many of its threads reach, and then at least k scores reach
+the lowest of those. No quad below that bound can hold a chosen key.
 """
 
 from dataclasses import replace
@@ -31,14 +32,12 @@ def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Q
     held = (1 << team.divide(quads.count - team.member() + team.size - 1)) - 1
 
     def find_bound() -> tuple[Array, Span]:
-        places = [quads.own(i) for i in range(most)]
-        keys = [key_of(reduce(maximum, simt.load_shared(address, *[jnp.float32] * 4))) for _, address in places]
+        numbers, addresses = zip(*map(quads.own, range(most)), strict=True)
+        keys = [key_of(reduce(maximum, simt.load_shared(address, *[jnp.float32] * 4))) for address in addresses]
 
         def best_before(end: Array) -> Array:
-            return reduce(
-                lax.min,
-                [jnp.where(quad < end, key, jnp.uint32(WORST)) for (quad, _), key in zip(places, keys, strict=True)],
-            )
+            own = zip(numbers, keys, strict=True)
+            return reduce(lax.min, [jnp.where(quad < end, key, jnp.uint32(WORST)) for quad, key in own])
 
         # The last quad may end in anything, which can widen the span but must not set the bound.
         best = _warp_reduce("min", best_before(quads.count))

@@ -74,7 +74,7 @@ def test_rows_of_several_levels(rows, width, k):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("width", "k"), [(200_000, 1024), (170_001, 300)])
+@pytest.mark.parametrize(("width", "k"), [(200_000, 1024), (170_001, 300), (1_200_000, 100)])
 def test_long_rows_that_a_cluster_prunes(width, k):
     rng = np.random.default_rng(width)
     lengths = width - np.array([0, 1, 2, 30_003])
