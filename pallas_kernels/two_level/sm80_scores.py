@@ -102,7 +102,7 @@ def _score_token(query: Query, counts: Ref, out: Ref, start: Array, stride: int,
         first = start + i * stride
         later_runs = find_runs(first + 2 * stride)
         sums = []
-        reloaded = []
+        reloaded: list[list[Array]] = []
         for run in range(0, 8, 2):
             tile = loaded[run : run + 2]
             factors = [((words[4] >> 8 * quarter & 255) + 126 - HEADROOM) * 0x00800080 for words in tile]
