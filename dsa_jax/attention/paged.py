@@ -15,7 +15,7 @@ from dsa_jax.attention.batch import Batch
 from dsa_jax.attention.caches import Caches
 from dsa_jax.attention.snapshots import ChunkSnapshots
 from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
-from pallas_kernels import dispatch, kda
+from pallas_kernels import kda
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import IndexKeys, Plain, Stored
@@ -26,8 +26,6 @@ from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
 from pallas_kernels.sparse_attention.unpacking import UNPACK, Unpacking
 from pallas_kernels.two_level import Blocks, select_two_level
-
-TURN_LAYERS = 4  # In one turn of a long loop, when a GPU decodes. Each turn launches a graph, in 10 us or more.
 
 
 class PagedAttention(AttentionBackend):
@@ -82,10 +80,8 @@ class PagedAttention(AttentionBackend):
             made = [{number: record.pop(number) for number in loop.body if number in record} for record in records]
             return (self._repeat + 1, pack(x)), made
 
-        in_longer_turns = self.batch.decode and loop.repeats >= 2 * TURN_LAYERS and dispatch.gpu_targets()
-        unroll = max(1, TURN_LAYERS // loop.period) if in_longer_turns else 1
         # The count is fixed, so the host queues every repeat without waiting for any.
-        (_, packed), stacked = lax.scan(body, (jnp.int32(0), pack(x)), length=loop.repeats, unroll=unroll)
+        (_, packed), stacked = lax.scan(body, (jnp.int32(0), pack(x)), length=loop.repeats)
         self._repeat = None
         for record, made in zip(records, stacked, strict=True):
             for number, rows in made.items():
