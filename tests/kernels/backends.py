@@ -10,7 +10,6 @@ from tests.support.marks import slow
 
 ON_GPU = gpu_unsupported_reason() is None
 needs_gpu = pytest.mark.gpu
-needs_hopper = pytest.mark.gpu
 only_on_hopper = pytest.mark.gpu(hopper=True)
 
 GPU = {"backend": "gpu", "interpret": not ON_GPU}
