@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import xla_bridge  # JAX has no public way to ask whether it has started.
 
 from dsa_jax.config.checks import refuse
@@ -18,6 +19,8 @@ CONTEXT_BYTES = 600 * 2**20  # A CUDA context on an H100 or H200.
 RUNTIME_BYTES = 3 * GIB  # Loaded kernels, CUDA graphs, and cuBLAS's handles.
 NCCL_BYTES = 4 * GIB  # Each group of devices that exchanges data has its own buffers.
 LEAST_SHARE = 0.75  # A small card cannot spare those amounts. This is JAX's own default.
+GAPS = 16
+GAP_BYTES = 2**19  # More than a small step's inputs, and less than its scratch.
 
 FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 CLIENT_OPTIONS = "jax_pjrt_client_create_options"
@@ -99,6 +102,18 @@ def measure(devices: Sequence[Any], options: Options, cause: str, gather: Callab
         each = [_reported_memory(device) for device in devices]
     everywhere = [DeviceMemory(*memory) for host in gather(each) for memory in host]
     return min(everywhere, key=lambda memory: memory.free)
+
+
+def leave_gaps(device: Any) -> list[jax.Array]:
+    """Returns the arrays that keep the gaps apart, which the caller must hold.
+
+    The allocator takes the smallest gap that fits. Without these, a step's small arrays can shift its scratch, and then
+    XLA patches every kernel of its CUDA graphs, which can take the host longer than the step takes the card.
+    """
+    arrays = [jax.device_put(np.zeros(GAP_BYTES, np.uint8), device) for _ in range(2 * GAPS)]
+    for gap in jax.block_until_ready(arrays)[::2]:
+        gap.delete()
+    return arrays[1::2]
 
 
 def idle_card(total: int, mesh_devices: int) -> DeviceMemory:

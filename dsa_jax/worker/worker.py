@@ -18,6 +18,7 @@ from dsa_jax.model_loader.placement import from_host
 from dsa_jax.models.base import Model
 from dsa_jax.worker import steps
 from dsa_jax.worker.compiled_steps import CompiledSteps
+from dsa_jax.worker.device_memory import leave_gaps
 from dsa_jax.worker.device_state import DeviceState
 from dsa_jax.worker.steps import Forward, Result, Step
 
@@ -78,6 +79,8 @@ class Worker:
         for sampler in compiled_steps.samplers:
             ones = np.full((compiled_steps.ranks, *sampler.layout.bitmask_shape), -1, np.int32)
             self._allow_all[sampler] = from_host(ones, compiled_steps.by_rank)
+        gpus = [device for device in compiled_steps.mesh.local_devices if device.platform == "gpu"]
+        self._fences = [leave_gaps(gpu) for gpu in gpus]  # Last, or arrays that stay would fill the gaps.
 
     @cached_property
     def state(self) -> DeviceState:
