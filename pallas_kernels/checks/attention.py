@@ -183,7 +183,7 @@ def rotated_attention_case(sources: list[Source], heads: int, dtype: DTypeLike, 
     dim = sources[0].format.dim
     plain = attention_case(sources, heads, dim, dtype, has_sink=True, stacked=True)
     angles = np.random.default_rng(0).uniform(0, 7, (len(sources[0].lengths), min(32, dim // 4))).astype(np.float32)
-    checked = plain.sample
+    checked = sample(len(angles))
 
     def function(q: Array, sources: list[Source], sink: Any, cos: Array, sin: Array, *, backend: Backend) -> Array:
         rope, inverse = (Rotate(cos, sign * sin, interleaved=True, first=False) for sign in (1, -1))
@@ -223,7 +223,9 @@ def slide_case(tokens: int, layout: Format, dtype: DTypeLike, block: int = 8) ->
     used = np.repeat([False, True, False, True], block)
 
     def function(x: Array, pool: Array, write: Array, layer: Array, *, backend: Backend) -> list[Array]:
-        (joined,), (pool,) = ring.slide(Rows(x, backend), layout, (pool,), layer, ring.Slide.of(write, used))
+        (joined,), (pool,) = ring.slide(
+            Rows(x, backend), layout, (pool,), layer, ring.Slide.of(write, jnp.asarray(used))
+        )
         parts = joined[np.flatnonzero(used)], joined[len(used) :], pool[1:]
         return [layout.decode((part,)) for part in parts]
 

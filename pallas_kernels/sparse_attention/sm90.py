@@ -28,7 +28,6 @@ from pallas_kernels.rows import Merge, Rows
 from pallas_kernels.sparse_attention import sm90_gather as gather
 from pallas_kernels.sparse_attention import sm90_widen
 from pallas_kernels.sparse_attention.sm90_gather import ROWS
-from pallas_kernels.sparse_attention.sm90_ring import in_any_lane
 from pallas_kernels.sparse_attention.source import Source
 
 HEADS = 64
@@ -84,6 +83,11 @@ class _Item(NamedTuple):
 
 def _by_head(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, (0,))
+
+
+def in_any_lane(test: Array) -> Array:
+    """It also shows the compiler that a branch is the whole warp's."""
+    return simt.ptx("vote.sync.any.pred $0, $1, -1;", test, out=(jnp.bool_,))[0]
 
 
 def _full(shape: tuple[int, ...], value: float, layout: Any) -> Array:

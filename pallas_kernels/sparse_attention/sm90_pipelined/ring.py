@@ -1,7 +1,6 @@
-"""The three tiles of shared memory through which `sm90_pipelined` passes queries, rows and results."""
+"""The three tiles of shared memory through which queries, rows and results pass, and their barriers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import simt
 
-HEADS = 64
 DIM = 512
 # In bytes. Eight rows of 64 channels make a swizzled column, and a tile has 64 rows.
 COLUMN = 1024
@@ -69,27 +67,6 @@ def _wait(barrier: Array, phase: Array) -> None:
     simt.ptx(text, barrier, phase)
 
 
-def in_any_lane(test: Array) -> Array:
-    """It also shows the compiler that a branch is the whole warp's."""
-    return simt.ptx("vote.sync.any.pred $0, $1, -1;", test, out=(jnp.bool_,))[0]
-
-
-def fragment_offset(eight_rows: int = EIGHT_ROWS) -> Array:
-    """The thread's address for `ldmatrix` or `stmatrix` of a tile's first 16 channels. XOR 32 moves it 16 on."""
-    return simt.swizzled_offset(16 * warp() + (lane() & 15), lane() >> 4, eight_rows // 8)
-
-
-def descriptor(name: str, operand: int, offset: int, eight_rows: int = EIGHT_ROWS) -> str:
-    """PTX that describes the matrix `offset` bytes after an operand, which is an address over 16, to `wgmma`."""
-    low = (offset >> 4) + (COLUMN >> 4 << 16)
-    high = (1 << 30) + (eight_rows >> 4)
-    return f"add.s32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high}}}; "
-
-
-def vector(name: str, first: int, count: int) -> str:
-    return "{" + ", ".join(f"{name}{first + i}" for i in range(count)) + "}"
-
-
 class Ring(NamedTuple):
     """Where a warpgroup is in the order of tiles, which all of them follow."""
 
@@ -108,6 +85,10 @@ class Ring(NamedTuple):
 
     def note(self, at: int) -> Array:
         return self.base + self.slot * NOTES_BYTES + (NOTES + at)
+
+    def by_head(self, at: int) -> Array:
+        """The note of the thread's two heads."""
+        return self.note(at) + 8 * (simt.thread_id() >> 2 & 31)
 
     def wait(self, barrier: int) -> None:
         _wait(self.note(barrier), self.phases >> self.slot & 1)
@@ -131,34 +112,14 @@ class Ring(NamedTuple):
         return self.next()._replace(stride=3 - self.stride)
 
 
-class Item(NamedTuple):
-    token: Array
-    first_head: Array
-    split: Array
+class Loop(NamedTuple):
+    goes_on: Array
+    last_slot: Array  # -1 before the item's first step.
+    ring: Ring
 
 
-@dataclass(frozen=True)
-class Items:
-    """Up to 64 heads of one token, over a share of its rows. Block b takes items b, b + blocks, ..."""
-
-    tokens: int
-    heads: int
-    splits: int
-    blocks: int
-
-    @property
-    def head_blocks(self) -> int:
-        return -(-self.heads // HEADS)
-
-    def __len__(self) -> int:
-        return self.tokens * self.head_blocks * self.splits
-
-    def __getitem__(self, index: Array) -> Item:
-        rest = lax.div(index, self.head_blocks)
-        return Item(lax.div(rest, self.splits), lax.rem(index, self.head_blocks) * HEADS, lax.rem(rest, self.splits))
-
-    def each(self, work: Callable[[Array, Ring], Ring], ring: Ring) -> None:
-        def one(state: tuple[Array, Ring]) -> tuple[Array, Ring]:
-            return state[0] + self.blocks, work(*state)
-
-        lax.while_loop(lambda state: state[0] < len(self), one, (lax.axis_index("block"), ring))
+def each_step(step: Callable[[Loop], Loop], ring: Ring) -> tuple[Ring, Ring]:
+    """From an item's queries. Returns the ring at its last step, and after it."""
+    first = Loop(jnp.bool_(True), jnp.int32(-1), ring.after_queries())
+    done = lax.while_loop(lambda state: state.goes_on, step, first)
+    return done.ring._replace(slot=done.last_slot), done.ring

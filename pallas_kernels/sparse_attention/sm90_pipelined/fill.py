@@ -1,4 +1,4 @@
-"""The warpgroup that fills `sm90_pipelined`'s tiles. It has too few registers for rows to wait in.
+"""The warpgroup that fills the tiles. It has too few registers for rows to wait in.
 
 A warp has 16 rows of a tile. Each lane looks one of them up, and eight lanes copy each, four rows at a time. A
 quantised row lands as it is in the first of its own columns, and is widened in place.
@@ -16,9 +16,11 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common import simt
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import Format, Plain
-from pallas_kernels.sparse_attention import sm90_ring, sm90_widen
-from pallas_kernels.sparse_attention.sm90_lookup import Lookup
-from pallas_kernels.sparse_attention.sm90_ring import COLUMN, EIGHT_ROWS, Items, Ring, lane, warp
+from pallas_kernels.sparse_attention import sm90_widen
+from pallas_kernels.sparse_attention.sm90_pipelined import ring as smem
+from pallas_kernels.sparse_attention.sm90_pipelined.items import Items
+from pallas_kernels.sparse_attention.sm90_pipelined.lookup import Lookup
+from pallas_kernels.sparse_attention.sm90_pipelined.ring import COLUMN, EIGHT_ROWS, Ring, lane, warp
 from pallas_kernels.sparse_attention.source import Source
 
 TURNS = range(4)
@@ -62,7 +64,7 @@ def _copy_plain(array: Ref, rows: Array, ring: Ring) -> None:
     """The barrier passes once the bytes are in shared memory, where the tensor cores see them."""
     for turn in TURNS:
         _copy(array, 2 * array.shape[-1], _row_of_turn(rows, turn), _target(ring.tile, turn))
-    simt.ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ring.note(sm90_ring.FILLED))
+    simt.ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", ring.note(smem.FILLED))
 
 
 def _load_staged(layout: Format, staging: Array, skipped: Array) -> tuple[Array, ...]:
@@ -95,13 +97,13 @@ def is_shrunk(sources: Sequence[Source]) -> bool:
 
 
 def _claim(ring: Ring, rows: Array, is_last: Array | bool) -> None:
-    ring.wait(sm90_ring.FREE)
+    ring.wait(smem.FREE)
     text = (
         ".reg .b32 real; vote.sync.ballot.b32 real, $0, -1; @$1 st.shared.u16 [$2], real; @$1 st.shared.b32 [$3], $4;"
     )
-    mask = ring.note(sm90_ring.MASK) + 2 * warp()
-    simt.ptx(text, rows >= 0, lane() == 0, mask, ring.note(sm90_ring.IS_LAST), jnp.int32(is_last))
-    sm90_ring.arrive(ring.note(sm90_ring.FILLED))
+    mask = ring.note(smem.MASK) + 2 * warp()
+    simt.ptx(text, rows >= 0, lane() == 0, mask, ring.note(smem.IS_LAST), jnp.int32(is_last))
+    smem.arrive(ring.note(smem.FILLED))
 
 
 def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool) -> None:
@@ -116,7 +118,7 @@ def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool) -> None:
             simt.ptx("pmevent 0;")
             for column, four in zip(columns, words, strict=True):
                 simt.store_shared(_target(ring.tile, turn) + column * COLUMN, *four)
-    simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", ring.note(sm90_ring.FILLED))
+    simt.ptx("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$0];", ring.note(smem.FILLED))
 
 
 @dataclass

@@ -28,8 +28,8 @@ class Lookup:
         self.own = own
         self.lengths = [jnp.clip(source.lengths[token], 0, source.slots) for source in sources]
         self.requests = [source.pages and source.pages.requests[token] for source in sources]
-        self.starts = [0, *accumulate(lax.div(length + ROWS - 1, ROWS) for length in self.lengths)]
-        self.steps = self.starts.pop()
+        *ends, self.steps = accumulate(lax.div(length + ROWS - 1, ROWS) for length in self.lengths)
+        self.starts: list[Array | int] = [0, *ends]
 
     def source_at(self, step: Array) -> Array:
         """Steps past the end are the last source's, and all padding."""
