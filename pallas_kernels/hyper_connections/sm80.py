@@ -33,7 +33,8 @@ def hc_pre(
 ) -> tuple[Array, Array, QuantisedActivations | None, Array, Array, Array]:
     streams, sums = post_and_project(residual, mixer.weight)
     x, *rounded = _collapse(streams, (sums, mixer) if gates is None else gates, norm, ue8m0)
-    return streams, x, QuantisedActivations(*rounded) if rounded else None, *_shares(sums, mixer, rounds)
+    post, carry, own = _shares(sums, mixer, rounds)
+    return streams, x, QuantisedActivations(*rounded) if rounded else None, post, carry, own
 
 
 def _logit(sums: Ref, mixer: Ref, token: Array, lane: Array, span: int) -> Array:
@@ -74,7 +75,7 @@ def _collapse(streams: Array, gates: Array | tuple[Array, Mixer], norm: Norm, ue
         if ue8m0 is not None:
             lanes.store_rounded(rounded, token, first, values, ue8m0, True)
 
-    shapes = [((tokens, hidden), streams.dtype)]
+    shapes: list[tuple] = [((tokens, hidden), streams.dtype)]
     shapes += [((tokens, hidden), FP8), ((hidden // BLOCK, tokens), jnp.float32)] * (ue8m0 is not None)
     return launch(
         hyper_connection,

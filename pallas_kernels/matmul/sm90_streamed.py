@@ -105,7 +105,8 @@ def _families(products: Sequence[Product]) -> tuple[list[Family], list[int]]:
 
 def project(products: Sequence[Product], plan: Plan | None = None) -> list[Array]:
     families, order = _families(products)
-    results = sum(_launch(families, None, plan or choose_plan(families))[0], [])
+    by_family, _ = _launch(families, None, plan or choose_plan(families))
+    results = [result for family in by_family for result in family]
     return [results[order.index(i)] for i in range(len(products))]
 
 
