@@ -4,6 +4,7 @@ Each step gathers 32 rows. The queries and the output stay in registers, so four
 Each scores a quarter of the channels, takes the softmax of some of the heads, and mixes a quarter of the values.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from pallas_kernels.sparse_attention import sm80_gather as gather
 from pallas_kernels.sparse_attention import sm80_warp as warp
 from pallas_kernels.sparse_attention.sm80_warp import PEERS, ROWS, Softmax, Warp
 from pallas_kernels.sparse_attention.source import Source
+
+type State = tuple[Values, Softmax]  # A lane's share of the output, not yet divided by its heads' totals.
 
 LONGEST_SPAN = 32  # Steps whose rows are looked up at once. The table of row numbers holds two spans.
 MOST_SPLITS = 32
@@ -87,8 +90,9 @@ def _resident_blocks(plan: Plan, dim: int, sources: Sequence[Source]) -> int:
     return gpu.multiprocessors * min(by_memory, 256 // plan.threads)
 
 
-def _plan(tokens: int, heads: int, dim: int, sources: Sequence[Source]) -> Plan:
+def _plan(q: Array, sources: Sequence[Source]) -> Plan:
     """Tokens that are too few to fill the GPU are split by their rows, and then by their heads."""
+    tokens, heads, dim = q.shape
     plan = Plan(heads=min(max(pl.next_power_of_2(heads), 16), 64), splits=1)
     room = _resident_blocks(plan, dim, sources) // plan.blocks(tokens, heads)
     steps = _most_steps(sources)
@@ -118,18 +122,34 @@ class _Block:
         self.tiles, self.mailboxes, self.table = map(simt.shared_address, self.smem)
         self.span = self.smem.table.size // (2 * ROWS)
 
-        self.thread = simt.thread_id()
-        self.lane = self.thread & (WARP - 1)
-        self.chunk = self.thread & (gather.THREADS_PER_ROW - 1)
-        self.group = self.thread >> 7
-        self.part = (self.thread >> 5) & (PEERS - 1)
         self.octets = plan.heads // (8 * plan.groups)
+        self.become(simt.thread_id())
 
         block = lax.axis_index("block")
         head_blocks = pl.cdiv(self.heads, plan.heads)
         self.first_head = lax.rem(block, head_blocks) * plan.heads
         self.split = lax.rem(lax.div(block, head_blocks), plan.splits)
         self.token = lax.div(block, head_blocks * plan.splits)
+
+    def become(self, thread: Array) -> None:
+        self.thread = thread
+        self.lane = thread & (WARP - 1)
+        self.chunk = thread & (gather.THREADS_PER_ROW - 1)
+        self.group = thread >> 7
+        self.part = (thread >> 5) & (PEERS - 1)
+
+    def afresh(self, step: Array) -> "_Block":
+        """The same, but the thread's number seems to depend on `step`.
+
+        The compiler then works out addresses where they are used. It has no registers to keep them in.
+        """
+        same = copy.copy(self)
+        same.become(*simt.ptx("shr.u32 $0, $2, 31; add.s32 $0, $0, $1;", self.thread, step, out=(jnp.int32,)))
+        return same
+
+    def warp(self) -> Warp:
+        box = self.mailboxes + self.group * warp.MAILBOXES_BYTES + self.part * warp.BOX
+        return Warp(self.octets, self.row_bytes, self.lane, box, FIRST_BARRIER + self.group)
 
     def share_steps(self) -> None:
         """A token's steps run through its sources in turn. `bounds` counts from this block's first step."""
@@ -139,7 +159,7 @@ class _Block:
             bounds.append(bounds[-1] + lax.div(length + ROWS - 1, ROWS))
         each = lax.div(bounds[-1] + self.plan.splits - 1, self.plan.splits)
         self.bounds = [bound - self.split * each for bound in bounds]
-        self.steps = jnp.minimum(each, self.bounds[-1])
+        self.steps = jnp.clip(self.bounds[-1], 0, each)
 
     def places(self, count: int) -> Iterator[Array]:
         """Which of `count` rows in shared memory this thread helps to move."""
@@ -185,13 +205,14 @@ class _Block:
         return self.tiles + ROWS * self.row_bytes + place * self.staged_bytes
 
     def start_gather(self, step: Array | int) -> None:
-        def copy(source: Source, row: Array, place: Array) -> None:
-            target = (
-                self.staged(place) + 16 * self.chunk if self.staged_bytes else self.tile(step) + self.in_tile(place)
-            )
+        def start(source: Source, row: Array, place: Array) -> None:
+            if self.staged_bytes:
+                target = self.staged(place) + 16 * self.chunk
+            else:
+                target = self.tile(step) + self.in_tile(place)
             gather.start_copy(source.rows, row, target, self.chunk)
 
-        self.each_row(step, copy)
+        self.each_row(step, start)
 
     def advance(self, step: Array) -> None:
         """Complete this step's tile, and start to gather the next."""
@@ -231,32 +252,38 @@ class _Block:
             peak = jnp.where(self.split == 0, jnp.maximum(logit, peak), peak)
         return Softmax(peak, jnp.float32(1 / 4))
 
+    def load_queries(self) -> list[Array]:
+        row, chunk = mma.a_place(self.lane)
+        heads = [self.head(first + row) for first in range(0, 8 * self.octets, 16)]
+        return self.warp().load_queries([self.tiles + self.in_quarter(head, chunk) for head in heads])
+
+    def attend_to_tile(self, step: Array, queries: list[Array], sums: Values, softmax: Softmax) -> State:
+        self.advance(step)
+        keys = self.tile(step) + self.in_quarter(*mma.b_place(self.lane))
+        scores = self.warp().score(queries, keys)
+        scores = warp.scale_and_mask(scores, self.scale * LOG2_E, self.numbers(step) + 8 * (self.lane & 3))
+        weights, decay, softmax = warp.weigh(scores, softmax)
+        values = self.tile(step) + self.in_quarter(*mma.a_place(self.lane))
+        return self.warp().mix(sums, decay, weights, values), softmax
+
     def run(self) -> None:
-        box = self.mailboxes + self.group * warp.MAILBOXES_BYTES + self.part * warp.BOX
-        me = Warp(self.octets, self.row_bytes, self.lane, box, FIRST_BARRIER + self.group)
         self.start_queries()
         softmax = self.start_softmax()
         self.share_steps()
         self.look_up(0)
         _finish_copies()
-        row, chunk = mma.a_place(self.lane)
-        heads = [self.head(first + row) for first in range(0, 8 * self.octets, 16)]
-        queries = me.load_queries([self.tiles + self.in_quarter(head, chunk) for head in heads])
+        queries = self.load_queries()
         simt.sync_block()
         self.start_gather(0)
 
-        def attend_to_tile(step: Array, carry: tuple[Values, Softmax]) -> tuple[Values, Softmax]:
-            sums, softmax = carry
-            self.advance(step)
-            scores = me.score(queries, self.tile(step) + self.in_quarter(*mma.b_place(self.lane)))
-            scores = warp.scale_and_mask(scores, self.scale * LOG2_E, self.numbers(step) + 8 * (self.lane & 3))
-            weights, decay, softmax = warp.weigh(scores, softmax)
-            return me.mix(sums, decay, weights, self.tile(step) + self.in_quarter(row, chunk)), softmax
+        def one_step(step: Array, state: State) -> State:
+            return self.afresh(step).attend_to_tile(step, queries, *state)
 
         zeros = [jnp.float32(0)] * (self.plan.heads * self.out.shape[3] // self.plan.threads)
-        self.write(me, *lax.fori_loop(0, self.steps, attend_to_tile, (zeros, softmax)))
+        state = lax.fori_loop(0, self.steps, one_step, (zeros, softmax))
+        self.afresh(self.steps).write(*state)
 
-    def write(self, me: Warp, sums: Values, softmax: Softmax) -> None:
+    def write(self, sums: Values, softmax: Softmax) -> None:
         total = lanes.across(lax.add, softmax.total, 4)
         heads = [self.head(8 * octet + (self.lane >> 2)) for octet in range(self.octets)]
         if self.log_totals is not None:
@@ -266,7 +293,7 @@ class _Block:
             simt.write(self.log_totals.at[self.split, self.token], 4 * head, [log_total], is_writer)
 
         targets = [self.tiles + self.in_quarter(head, 0) + 4 * (self.lane & 3) for head in heads]
-        me.store_output(sums, lanes.reciprocal(total), targets)
+        self.warp().store_output(sums, lanes.reciprocal(total), targets)
         simt.sync_block()
         out = self.out.at[self.split, self.token]
         for place in self.places(self.plan.heads):
@@ -282,18 +309,18 @@ def _finish_copies() -> None:
 
 def beats_hoppers(q: Array, sources: Sequence[Source], *_: Any) -> bool:
     """In decode with few heads or very few tokens, where Hopper's blocks of 64 heads are mostly idle or too few."""
-    plan = _plan(*q.shape, sources)
+    plan = _plan(q, sources)
     return plan.heads == 16 and plan.splits > 1
 
 
 def attend(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Array | Merge:
-    plan = _plan(*q.shape, sources)
+    plan = _plan(q, sources)
     return launch_kernel(q, list(sources), sink, scale, value_dim, plan, plan.splits > 1)
 
 
 def launch_unmerged(q: Array, sources: Sequence[Source], sink: Weight | None, scale: float, value_dim: int) -> Merge:
     """Even one block's result comes with the logarithms of its softmax's totals."""
-    return launch_kernel(q, list(sources), sink, scale, value_dim, _plan(*q.shape, sources), True)
+    return launch_kernel(q, list(sources), sink, scale, value_dim, _plan(q, sources), True)
 
 
 @partial(jax.jit, static_argnames=("scale", "value_dim", "plan", "unmerged"))

@@ -46,8 +46,8 @@ def find_rows(source: Source, token: Array, length: Array, slots: Sequence[Array
 
 
 def staged_bytes(layout: Format) -> int:
-    """The room for a staged row. Neighbours lie in opposite halves of the banks."""
-    return round_up(round_up(layout.row_bytes, 16) - 64, 128) + 64
+    """The room for a staged row. Quantised neighbours lie in opposite halves of the banks."""
+    return min(round_up(layout.row_bytes - 64, 128) + 64, 2 * layout.dim)
 
 
 def _lead(row: Array, row_bytes: int) -> Array | int:

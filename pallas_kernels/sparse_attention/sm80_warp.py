@@ -27,6 +27,7 @@ DECAY_SLOT = 2  # The first two have the weights.
 LAST_FACTOR_SLOT = 3
 # A head's peak may trail its largest score by this many powers of two, so that its sums are seldom rescaled.
 SLACK = 6.0
+_IN_TURN = "bar.warp.sync -1; "  # After each line. Or ptxas makes all the loads first, and spills registers.
 
 
 class Softmax(NamedTuple):
@@ -84,7 +85,7 @@ class Warp(NamedTuple):
                 a = mma.names("$q", 4, 2 * (line * self.octets + octet))
                 for i in (0, 2):
                     text += mma.multiply(mma.names("s", 4, 4 * octet + 2 * i), a, b[i : i + 2], None if line else ())
-            text += "bar.warp.sync -1; "  # Or ptxas makes all the loads first, and spills registers.
+            text += _IN_TURN
         return text
 
     def mix(self, sums: Values, decay: Array, weights: Sequence[Array], values: Array) -> Values:
@@ -121,6 +122,7 @@ class Warp(NamedTuple):
                 for chunk in range(2):
                     sums = mma.names("$out", 4, 4 * (line * self.octets + 2 * i + chunk))
                     text += mma.multiply(sums, a, b[2 * chunk : 2 * chunk + 2])
+            text += _IN_TURN
         return text
 
     def _scale(self, count: int, slot: int) -> str:
