@@ -58,11 +58,6 @@ class Gpu(NamedTuple):
         """The desktop Blackwells have them too, but with too few multiprocessors in reach to count on."""
         return self.compute_capability[0] in (9, 10)
 
-    @property
-    def has_dependent_launch(self) -> bool:
-        """`griddepcontrol`."""
-        return self.compute_capability >= (9, 0)
-
 
 def _gpu(capability: tuple[int, int], multiprocessors: int) -> Gpu:
     return Gpu(capability, multiprocessors, _MORE_SHARED_BYTES.get(capability, PORTABLE_SHARED_BYTES))
