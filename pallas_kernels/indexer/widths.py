@@ -30,7 +30,7 @@ def _widths(tokens: int, widest: int, most_scores: int) -> list[int]:
 def map_tiles_by_width(
     function: Callable[[int, Any], Any], per_token: Any, lengths: Array, widest: int, most_scores: int
 ) -> Any:
-    """`map_tiles` of `function(width, tile)`, with a width that holds all `lengths`."""
+    """`map_tiles` of `function(width, tile)`, with a width that holds all `lengths`. It gives indices, or -1."""
     widths = _widths(len(lengths), widest, most_scores)
     branches = [partial(_unrolled, partial(function, width), most_scores // width) for width in widths]
     if len(branches) == 1:
@@ -49,8 +49,9 @@ def _unrolled(function: Callable[[Any], Any], most: int, per_token: Any) -> Any:
     @jax.jit
     def tile(start: Array, per_token: Any) -> tuple[Array, Any]:
         part = function(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), per_token))
-        # Or XLA could hold several tiles' scores at once, and would compile each tile's slices anew.
-        return lax.optimization_barrier((jnp.minimum(start + size, tokens - size), part))
+        # XLA cannot know that this is false, so the next tile waits for this one and takes over its scores' memory.
+        never = jax.tree.leaves(part)[0].ravel()[0] < -1
+        return lax.optimization_barrier((jnp.minimum(start + size + never, tokens - size), part))
 
     def join(*parts: Array) -> Array:
         return jnp.concatenate([*parts[:-1], parts[-1][tiles * size - tokens :]])  # The last overlaps the one before.

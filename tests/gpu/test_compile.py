@@ -13,6 +13,7 @@ from pallas_kernels.common.stacks import read
 from pallas_kernels.formats import Fp8Rows, IndexKeys, Plain
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.gather import plan_gather
+from pallas_kernels.indexer.selection import SCORE_BYTES
 from pallas_kernels.routing import Rule
 from pallas_kernels.rows import Norm, Pool, Rotate, Rows
 from pallas_kernels.sparse_attention import Source, attend, sm90_backward
@@ -285,6 +286,18 @@ def test_no_slice_is_fused_into_a_kernel_that_works_in_place():
 
     text = compile_for_h100(rotate, spec(BF16, 1, 8, 128), spec(F32, 1, 16), spec(BF16, 3, 4, 128)).text
     assert "mosaic_gpu" in text and "kind=kCustom" not in text
+
+
+def test_tiles_of_scores_take_turns_where_kernels_may_run_side_by_side():
+    def choose(q, keys, scales, weights, lengths, table, requests):
+        return select(q, keys, scales, weights, lengths, 2048, pages=Pages(table, requests, 256), plan=None)
+
+    tokens, entries = 1024, 2**20
+    per_token = spec(jnp.int32, tokens)
+    keys = spec(jnp.uint8, entries, 128), spec(F32, entries)
+    inputs = spec(jnp.uint8, tokens, 32, 128), *keys, spec(F32, tokens, 32), per_token, spec(jnp.int32, 8, 4096)
+    compiled = compile_for_h100(choose, *inputs, per_token, xla_gpu_command_buffer_scheduling_mode="CONCURRENT")
+    assert compiled.temporary_bytes < 2 * SCORE_BYTES
 
 
 def test_a_spill_is_found():
