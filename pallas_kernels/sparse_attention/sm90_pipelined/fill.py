@@ -25,6 +25,7 @@ from pallas_kernels.sparse_attention.source import Source
 
 TURNS = range(4)
 BATCHES = (7, 0, 1, 2), (3, 4, 5, 6)  # Columns that are stored together. The last holds the most registers.
+PAIRS = (0, 1), (2, 3), (4, 5), (6, 7)  # With two formats to widen, larger batches would spill.
 
 
 def _own_row() -> Array:
@@ -106,13 +107,13 @@ def _claim(ring: Ring, rows: Array, is_last: Array | bool) -> None:
     smem.arrive(ring.note(smem.FILLED))
 
 
-def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool) -> None:
+def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool, batches: Sequence[Sequence[int]]) -> None:
     (odd_rows,) = simt.ptx("vote.sync.ballot.b32 $0, $1, -1;", rows & 1 == 1, out=(jnp.int32,))
     for turn in TURNS:
         is_odd = odd_rows >> (lane() >> 3) >> 4 * turn & 1
         simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
         loaded = _load_staged(layout, _staging(ring.tile, turn), layout.row_bytes % 16 * is_odd)
-        for columns in BATCHES:
+        for columns in batches:
             words = [sm90_widen.widen(layout, loaded, lane() & 7, column, shrunk) for column in columns]
             # The compiler moves nothing past this. It would make each store's words in the last one's registers.
             simt.ptx("pmevent 0;")
@@ -142,9 +143,11 @@ class Filler:
         _claim(ring, rows, step == last)
         lookup.in_source(step, partial(self.copy, rows, ring))
         formats = [source.format for source in self.sources]
-        for layout in dict.fromkeys(one for one in formats if not isinstance(one, Plain)):
+        quantised = dict.fromkeys(one for one in formats if not isinstance(one, Plain))
+        batches = PAIRS if len(quantised) > 1 else BATCHES
+        for layout in quantised:
             is_next = reduce(or_, (lookup.source_at(step) == n for n, one in enumerate(formats) if one == layout))
-            pl.when(is_next)(partial(_widen, layout, rows, ring, is_shrunk(self.sources)))
+            pl.when(is_next)(partial(_widen, layout, rows, ring, is_shrunk(self.sources), batches))
         return next_rows(), entries, ring.next()
 
     def prefetch(self, token: Array) -> None:
