@@ -58,6 +58,14 @@ class Gpu(NamedTuple):
         """The desktop Blackwells have them too, but with too few multiprocessors in reach to count on."""
         return self.compute_capability[0] in (9, 10)
 
+    @property
+    def largest_cluster(self) -> int:
+        """A cluster's blocks must fit in one GPC, or Mosaic ends the process. An H20's GPCs may have fewer than 16."""
+        if not self.has_clusters:
+            return 1
+        # A GPU has up to 8 GPCs, which are made of pairs of multiprocessors.
+        return 16 if self.multiprocessors > 8 * 14 else 8
+
 
 def _gpu(capability: tuple[int, int], multiprocessors: int) -> Gpu:
     return Gpu(capability, multiprocessors, _MORE_SHARED_BYTES.get(capability, PORTABLE_SHARED_BYTES))
