@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import FP8
 
@@ -18,6 +19,14 @@ def unsupported_reason(q: Array, keys: Array, pages: Pages | None = None) -> str
     if pages and pages.size not in (64, 128, 256):
         return f"pages of {pages.size} rows are not of 64, 128 or 256"
     return None
+
+
+def in_whole_steps(keys: Array, key_scales: Array, pages: Pages | None, step: int) -> tuple[Array, Array, int]:
+    """The keys and their scales, padded unless they are in pages, and the width of the logits."""
+    if pages:
+        return keys, key_scales, round_up(pages.capacity, step)
+    width = round_up(len(keys), step)
+    return pad_to(keys, width), pad_to(key_scales, width), width
 
 
 def share(length: Array, step: int, split: Array, splits: int, least: int) -> tuple[Array, Array]:

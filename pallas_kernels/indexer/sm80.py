@@ -21,7 +21,7 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.formats import FP8
-from pallas_kernels.indexer.gpu import DIM, share
+from pallas_kernels.indexer.gpu import DIM, in_whole_steps, share
 from pallas_kernels.indexer.sm80_sums import TILE, dots_text, fold_text, sum_over_heads
 
 TILES = 4  # In the ring. They make a step, which lies within a page.
@@ -95,10 +95,7 @@ def index_logits(
     q: Array, keys: Array, key_scales: Array, weights: Array, lengths: Array, pages: Pages | None = None
 ) -> Array:
     entries = pages.capacity if pages else len(keys)
-    width = round_up(entries, STEP)
-    if not pages:
-        keys = pad_to(keys, width)
-        key_scales = pad_to(key_scales, width)
+    keys, key_scales, width = in_whole_steps(keys, key_scales, pages, STEP)
     heads = round_up(q.shape[1], TILE)
     q = pad_to(q, heads, axis=1)
     weights = pad_to(weights.astype(jnp.float32), heads, axis=1)

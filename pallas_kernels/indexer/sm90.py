@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.arrays import pad_to, round_up
+from pallas_kernels.common.arrays import pad_to
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import as_values
 from pallas_kernels.indexer import sm90_decode, sm90_gather, sm90_prefill
 from pallas_kernels.indexer.gather import Gathered, GatherPlan
+from pallas_kernels.indexer.gpu import in_whole_steps
 from pallas_kernels.indexer.sm90_keys import Keys
 
 STEP = max(sm90_prefill.STEP, sm90_decode.STEP)  # The kernels read and write whole steps.
@@ -36,10 +37,7 @@ def index_logits(
 ) -> Array:
     """With pages, the result can be a little wider than their capacity."""
     entries = pages.capacity if pages else len(keys)
-    width = round_up(entries, STEP)
-    if not pages:
-        keys = pad_to(keys, width)
-        key_scales = pad_to(key_scales, width)
+    keys, key_scales, width = in_whole_steps(keys, key_scales, pages, STEP)
     weights = weights.astype(jnp.float32)
     source = Keys(keys, key_scales, pages, gathered)
     if interpret:
