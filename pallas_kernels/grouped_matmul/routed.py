@@ -1,6 +1,7 @@
 """The experts' matmuls, from each token's choices. Rows are sorted by expert only where that pays."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -34,12 +35,12 @@ GATED = FusedOp(
         "sm90", sm90_quantised.gated_matmul, sm90_kernel.gate_unsupported_reason, when=sm90_quantised.takes_gate
     ),
 )
-# Its kernels do all of `through_experts`.
+# Its kernels do all of `expert_rows`.
 STREAMED = FusedOp(
     "routed_matmul",
     Implementation(
         "sm90",
-        sm90_fp4_streamed.through_experts,
+        sm90_fp4_streamed.expert_rows,
         sm90_fp4_streamed.unsupported_reason,
         when=sm90_fp4_streamed.is_faster,
     ),
@@ -47,7 +48,16 @@ STREAMED = FusedOp(
 SORT = FusedOp("expert_sort", Implementation("sm80", sm80_sort.sort_rows, sm80_sort.unsupported_reason))
 
 
-def through_experts(
+def through_experts(x: Array | QuantisedActivations, chosen: Array, *args: Any, **options: Any) -> Array:
+    """`expert_rows`, as [tokens, n, outputs]."""
+    return in_order(*expert_rows(x, chosen, *args, **options), chosen)
+
+
+def in_order(rows: Array, places: Array | None, chosen: Array) -> Float[Array, "tokens n outputs"]:
+    return rows.reshape(*chosen.shape, -1) if places is None else rows[places]
+
+
+def expert_rows(
     x: Float[Array, "tokens inputs"] | QuantisedActivations,
     chosen: Int[Array, "tokens n"],
     first: Weights,
@@ -55,9 +65,10 @@ def through_experts(
     second: Weights,
     backend: Backend = "auto",
     gate: Gate | None = None,
-) -> Float[Array, "tokens n outputs"]:
+) -> tuple[Float[Array, "rows outputs"], Int[Array, "tokens n"] | None]:
     """`between(x @ first[e].T) @ second[e].T` for each chosen e. One past the last gives an undefined row.
 
+    Each choice's place among the rows follows, unless they lie in the choices' order.
     A `gate` says that it is all that `between` does, so that a kernel may do it instead.
     """
     if kernel := STREAMED.kernel(x, chosen, first, gate, second, backend=backend):
@@ -65,13 +76,13 @@ def through_experts(
     experts = chosen.ravel()
     if kernel := ROUTED.kernel(x, (first, second), experts, backend=backend):
         inner = between(kernel(x, first, experts))
-        return kernel(inner, second, experts).reshape(*chosen.shape, -1)
+        return kernel(inner, second, experts), None
     sorted_rows, sizes, places = sort_rows(x, chosen, first.shape[0], backend)
     if kernel := GATED.kernel(x, [first], gate, backend=backend):
         inner = kernel(sorted_rows, first, sizes, gate)
     else:
         inner = between(grouped_matmul(sorted_rows, first, sizes, backend=backend))
-    return grouped_matmul(inner, second, sizes, backend=backend)[places]
+    return grouped_matmul(inner, second, sizes, backend=backend), places
 
 
 def sort_rows(

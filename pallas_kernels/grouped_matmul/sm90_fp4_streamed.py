@@ -365,8 +365,10 @@ def _multiply(x: Lines, weights: Quantised, tiles: Array, shape: Shape, gate: Ga
 
 
 @jax.jit(static_argnames="gate")
-def through_experts(x: QuantisedActivations, chosen: Array, first: Quantised, gate: Gate, second: Quantised) -> Array:
+def expert_rows(
+    x: QuantisedActivations, chosen: Array, first: Quantised, gate: Gate, second: Quantised
+) -> tuple[Array, Array]:
     experts = first.shape[0]
     shape = NARROW if chosen.size <= (NARROW.rows - 8) * experts else WIDE  # Most experts should need one tile.
     lines, tiles, places = sort(x, chosen, experts, shape.rows)
-    return _multiply(_multiply(lines, first, tiles, shape, gate), second, tiles, shape, None)[places]
+    return _multiply(_multiply(lines, first, tiles, shape, gate), second, tiles, shape, None), places
