@@ -70,6 +70,11 @@ class TensorMap(NamedTuple):
     ref: Ref
     box: tuple[int, ...]
     swizzle: int | None = None
+    order: tuple[int, ...] = ()  # Of its axes, if it is to be seen transposed.
+
+    def descriptor(self, context: Any, ref: ir.Value) -> ir.Value:
+        transforms = (mgpu.TransposeTransform(self.order),) if self.order else ()
+        return context._get_tma_desc(ref, transforms, None, self.box, self.swizzle, None)
 
 
 def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = False) -> tuple[Array, ...]:
@@ -77,7 +82,7 @@ def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = Fal
 
     A ref or a `TensorMap` becomes its address.
     """
-    maps = {i: (arg.box, arg.swizzle) for i, arg in enumerate(args) if isinstance(arg, TensorMap)}
+    maps = {i: arg._replace(ref=None) for i, arg in enumerate(args) if isinstance(arg, TensorMap)}
     args = tuple(arg.ref if i in maps else arg for i, arg in enumerate(args))
     args = tuple(jnp.asarray(arg) if isinstance(arg, int | float) else arg for arg in args)
     writes = bool(re.search(r"\b(st|red|\dd)\.global", text))
@@ -88,7 +93,7 @@ def ptx(text: str, *args: Any, out: tuple[DTypeLike, ...] = (), pure: bool = Fal
         def operand(i: int, value: Any) -> ir.Value:
             if isinstance(value, mgpu.FragmentedArray):
                 return value.registers.item()
-            pointer = context._get_tma_desc(value, (), None, *maps[i], None) if i in maps else utils.memref_ptr(value)
+            pointer = maps[i].descriptor(context, value) if i in maps else utils.memref_ptr(value)
             return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
 
         operands = [operand(i, value) for i, value in enumerate(values)]
@@ -155,6 +160,14 @@ def read(ref: Ref, offset: Array | int, words: int, *, plus: int = 0, once: bool
     for i in range(0, words, count):
         text += f"{load}{_vector(count)}.b32 {registers(i, count)}, [at+{plus + 4 * i}]; "
     return list(ptx(text, ref, offset, out=(jnp.int32,) * words))
+
+
+def issue_reads() -> None:
+    """Keeps earlier reads ahead of later arithmetic. ptxas would put some off, and each would cost a trip to memory.
+
+    It moves nothing across a loop, and this one all but never repeats.
+    """
+    ptx(".reg .b32 now; .reg .pred p; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra.uni AGAIN;")
 
 
 def write(ref: Ref, offset: Array | int, words: Sequence[Array], where: Array | bool, most: int = 4) -> None:
