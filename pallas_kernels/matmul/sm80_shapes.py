@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import dispatch
+from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import BLOCK, WHOLE, Quantised, QuantisedActivations, product_dtype
 from pallas_kernels.gpus import KIB, PORTABLE_SHARED_BYTES
@@ -84,6 +85,7 @@ def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, 
     gpu = dispatch.gpu()
     outputs, inputs = weights.shape[-2:]
     fp8_form = isinstance(x, QuantisedActivations)
+    reserved = round_up(reserved, KIB)  # Pallas gives each array whole KiB.
     times = []
     for height, width in itertools.product(_heights(rows, groups), WIDTHS):
         blocks = max(pl.cdiv(rows, height), min(groups, rows)) * pl.cdiv(outputs, width)
