@@ -41,7 +41,8 @@ def describe(result: Plan) -> Iterator[str]:
     if result.devices > 1:
         yield row("Sets of experts", result.ep_size)
         yield row("Prefill", "context-parallel" if result.context_parallel else "not context-parallel")
-    yield row("On each device", f"{gib(result.bytes_per_device)} of {offered}")
+    least = "" if result.fits else ", with the smallest pool that the flags allow"
+    yield row("On each device", f"{gib(result.bytes_per_device)} of {offered}{least}")
     yield row("  weights", gib(result.weight_bytes))
     yield row("  cache", gib(result.cache_bytes))
     yield row("  scratch", f"{gib(result.scratch_bytes)}, {'as compiled' if result.steps else 'estimated'}")

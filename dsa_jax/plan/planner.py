@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 ENDLESS = DeviceMemory(total=2**60, free=2**60)
 HOST_OPTIONS = "nnodes", "node_rank", "dist_init_addr"
+SMALL_CHUNK = 2048
+FEW_REQUESTS = 16  # In each rank.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,9 @@ class _Planner:
         return replace(self.asked, **layout, nnodes=1, node_rank=0, dist_init_addr=None)
 
     def layouts(self, topology: Topology) -> list[Options]:
-        return [self.laid(layout) for layout in layouts(self.whole.config, topology.devices)]
+        """Then the same with smaller steps, since a small card may have room for the weights but not the scratch."""
+        usual = [self.laid(layout) for layout in layouts(self.whole.config, topology.devices)]
+        return [*usual, *map(_with_small_steps, usual)]
 
     def build(self, options: Options, **overrides: Any) -> models.Model:
         overrides = {**(options.hf_overrides or {}), **overrides}
@@ -220,6 +224,16 @@ class _Planner:
             reason = f"the cache pool holds {limits.context} tokens, and context_length is {options.context_length}"
             return ". ".join(filter(None, [reason, available.limited_by]))
         return limits
+
+
+def _with_small_steps(options: Options) -> Options:
+    """The limits that were asked for stay."""
+    sharers = options.dp_size if options.enable_dp_attention else 1
+    return replace(
+        options,
+        chunked_prefill_size=options.chunked_prefill_size or SMALL_CHUNK,
+        max_running_requests=options.max_running_requests or FEW_REQUESTS * sharers,
+    )
 
 
 def _layers_of_every_kind(config: Config) -> int:

@@ -151,8 +151,9 @@ def test_the_least_time_counts_collectives(options, seconds, config_of, untraced
 def test_a_context_that_the_pool_cannot_hold_does_not_fit(config_of, untraced, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".2")
     folder, overrides = config_of("DeepSeek-V3.2"), {"num_hidden_layers": 2, "max_position_embeddings": 2**24}
-    held = plan(folder, "h200:1", hf_overrides=overrides).context_length
-    result = plan(folder, "h200:2", hf_overrides=overrides, context_length=held + 1, enable_dp_attention=False)
+    options = {"hf_overrides": overrides, "chunked_prefill_size": 8192, "max_running_requests": 64}
+    held = plan(folder, "h200:1", **options).context_length
+    result = plan(folder, "h200:2", **options, context_length=held + 1, enable_dp_attention=False)
     assert not result.fits and f"holds {held} tokens" in result.reason
     assert next(describe(result)).startswith("It does not fit the 1 of h200:2's 2 devices")
     assert result.smallest_topology == "h200:2" and "--tp-size 2" in result.smallest_flags
@@ -260,9 +261,17 @@ def test_a_custom_memory_size_also_decides_the_advice(tmp_path, untraced):
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["GLM-4.7-Flash"]))
     assert plan(tmp_path, "a100:1").fits
     small = plan(tmp_path, "a100:1", device_memory=23.5)
-    assert (small.fits, small.smallest_topology) == (False, "a100:8")
+    assert (small.fits, small.smallest_topology) == (False, "a100:4")
     assert 19 * GIB < small.available_bytes < 23.5 * GIB
-    assert plan(tmp_path, "rtx4090:4", chunked_prefill_size=2048, max_running_requests=16).fits
+
+
+@pytest.mark.ci
+def test_smaller_steps_come_before_more_cards_unless_their_size_is_given(config_of, untraced):
+    folder = config_of("GLM-4.7-Flash")
+    result = plan(folder, "rtx4090:4")
+    assert result.fits and "--max-running-requests 16 --chunked-prefill-size 2048" in result.flags
+    asked = plan(folder, "rtx4090:4", chunked_prefill_size=8192, max_running_requests=64)
+    assert (asked.fits, asked.smallest_topology) == (False, "rtx4090:8")
 
 
 @pytest.mark.parametrize(
