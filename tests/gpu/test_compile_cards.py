@@ -9,6 +9,7 @@ import os
 import pytest
 
 from dsa_jax.config.options import Options
+from dsa_jax.config.parser import parse_config
 from dsa_jax.distributed.mesh import make_mesh
 from dsa_jax.model_loader.loader import ModelLoader
 from dsa_jax.presets import PRESETS
@@ -37,11 +38,17 @@ FAMILIES = {
     "DeepSeek-V3.2": (ONE_EXPERT_LAYER, SPARSE),
     "DeepSeek-V4-Flash": ({"num_hidden_layers": 1, "compress_ratios": [4], "num_hash_layers": 0}, SPARSE),
     "DeepSeek-V4.1-Flash": (V41_LAYERS, {"two_level_indexer", "topk", "sparse_attention", "host_rows"}),
+    "GLM-5.2": (ONE_EXPERT_LAYER, SPARSE),
     "GLM-5.3-Flash": (
         {"num_hidden_layers": 2, "first_k_dense_replace": 0, "layer_types": ["linear_attention", "full_attention"]},
         SPARSE | {"kda_step"},
     ),
 }
+
+
+def test_every_sparse_family_is_listed():
+    sparse = {raw["model_type"] for raw in PRESETS.values() if parse_config(raw).indexer}
+    assert {PRESETS[name]["model_type"] for name in FAMILIES} == sparse
 
 
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])
