@@ -15,7 +15,8 @@ from dsa_jax.doctor.report import Outcome, judge
 from dsa_jax.worker import cuda_driver, device_memory
 
 PACKAGES = "dsa-jax", "jax", "flax", "libtpu", "nvidia-", "numpy", "ml-dtypes", "tokenizers"  # How their names begin.
-VARIABLES = "XLA_", "JAX_", "NCCL_", "LIBTPU_INIT_ARGS", "CUDA_VISIBLE_DEVICES"  # No others, which may hold secrets.
+# No others, which may hold secrets.
+VARIABLES = "XLA_", "JAX_", "NCCL_", "LIBTPU_INIT_ARGS", "CUDA_VISIBLE_DEVICES", "DSA_JAX_GPU"
 
 
 def software() -> dict[str, Any]:
