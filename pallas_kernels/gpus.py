@@ -54,15 +54,10 @@ class Gpu(NamedTuple):
         return self.compute_capability >= (9, 0)
 
     @property
-    def has_clusters(self) -> bool:
-        """The desktop Blackwells have them too, but with too few multiprocessors in reach to count on."""
-        return self.compute_capability[0] in (9, 10)
-
-    @property
     def largest_cluster(self) -> int:
         """A cluster's blocks must fit in one GPC, or Mosaic ends the process. An H20's GPCs may have fewer than 16."""
-        if not self.has_clusters:
-            return 1
+        if self.compute_capability[0] not in (9, 10):
+            return 1  # The desktop Blackwells have clusters too, but with too few multiprocessors in reach to count on.
         # A GPU has up to 8 GPCs, which are made of pairs of multiprocessors.
         return 16 if self.multiprocessors > 8 * 14 else 8
 

@@ -100,7 +100,15 @@ def test_a_hopper_can_be_held_to_the_portable_kernels(monkeypatch, install_gpu, 
     monkeypatch.setattr(gpus, "FORCED", forced)
     gpu = dispatch.gpu()
     assert (gpu.targets, gpu.multiprocessors, gpu.shared_bytes) == (["sm80"], 114, 101376)
-    assert (gpu.has_fp8, gpu.has_clusters, gpu.has_bf16_arithmetic) == (has_fp8, False, False)
+    assert (gpu.has_fp8, gpu.largest_cluster, gpu.has_bf16_arithmetic) == (has_fp8, 1, False)
+
+
+@pytest.mark.parametrize(("card", "cluster"), [("h100", "(16,)"), ("h20", "(8,)"), ("rtx5090", "()")])
+def test_one_long_row_takes_no_larger_cluster_than_the_card_can_place(card, cluster):
+    scores = jax.ShapeDtypeStruct((1, 2**18), jnp.float32)
+    with dispatch.assume(card):
+        traced = jax.make_jaxpr(lambda scores: pk.top_k(scores, np.array([2**18]), 512))(scores)
+    assert f"cluster={cluster}," in str(traced)
 
 
 @pytest.mark.parametrize(
