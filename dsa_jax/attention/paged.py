@@ -120,7 +120,7 @@ class PagedAttention(AttentionBackend):
     ) -> Int[Array, "tokens k"]:
         kind = cache.kind
         assert isinstance(kind.format, IndexKeys)
-        codes, q_scales = q.encode(kind.format)
+        codes, weights = q.index_queries(kind.format, weights)
         keys, key_scales = self.caches[cache]
         lengths = self._visible(kind)
         plan = self.per_step(
@@ -128,8 +128,6 @@ class PagedAttention(AttentionBackend):
         )
         if plan is not None:
             plan = replace(plan, pages=self._layer_pages(plan.pages))
-        # Scales are positive, so a query's can leave the ReLU and join its weight.
-        weights *= q_scales
         pages = self._query_pages(cache)
         return select(codes, keys, key_scales, weights, lengths, k, pages=pages, plan=plan, backend=self.backend)
 

@@ -198,6 +198,7 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     yield NamedCase("rows", "cache write", partial(fused.cache_write_case, chunk, Fp8Rows(fused.HEAD_DIM, 64, 64)))
     yield NamedCase("rows", "sliding window", partial(slide_case, chunk, Fp8Rows(fused.HEAD_DIM, 64, 64), jnp.bfloat16))
     yield NamedCase("rows", "index key write", partial(fused.cache_write_case, chunk, IndexKeys(128, fp8=True)))
+    yield NamedCase("rows", "index queries", partial(fused.index_queries_case, chunk))
     yield NamedCase("few_rows_matmul", "three types", partial(fused.projections_case, FEW_ROWS, 1024))
     yield NamedCase("few_rows_matmul", "groups", partial(fused.grouped_projection_case, FEW_ROWS, 8))
     yield NamedCase("few_rows_matmul", "norm, rounding and parts", partial(fused.projection_chain_case, 3))

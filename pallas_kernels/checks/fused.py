@@ -11,7 +11,7 @@ from jax import Array
 from pallas_kernels.checks.case import BFLOAT16_TOLERANCE, FP8_TOLERANCE, Case, in_stacks, normal
 from pallas_kernels.checks.matmuls import Storage, activations, choices, matrices, rounds_inputs, size_in_bytes
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import Format, QuantisedActivations, expand
+from pallas_kernels.formats import Format, IndexKeys, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
 from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
 from pallas_kernels.matmul.gate import Gate
@@ -60,6 +60,16 @@ def rope_case(tokens: int) -> Case:
         return Rows(x, backend).then(rope).array()
 
     return _case(function, (normal(0, (tokens, 8, HEAD_DIM), BF16), _rope(tokens)))
+
+
+def index_queries_case(tokens: int) -> Case:
+    def function(inputs: tuple, _: None, *, backend: Backend) -> Array:
+        q, rope, weights = inputs
+        layout = IndexKeys(128, fp8=True)
+        return layout.decode(Rows(q, backend).then(rope).index_queries(layout, weights))
+
+    inputs = normal(0, (tokens, 8, 128), BF16), _rope(tokens), normal(1, (tokens, 8), F32)
+    return _case(function, inputs, tolerance=FP8_TOLERANCE)
 
 
 def merge_case(tokens: int) -> Case:

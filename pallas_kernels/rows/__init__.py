@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import Format, QuantisedActivations, Stored, put
+from pallas_kernels.formats import Format, IndexKeys, QuantisedActivations, Stored, put
 from pallas_kernels.rows import sm80
 from pallas_kernels.rows.reference import Gated, Merge, Norm, Pool, Rotate, Rounding, Start, Step, SwiGlu, Target
 
@@ -59,14 +60,21 @@ class Rows:
         stored = format.encode(self._unfused())
         return tuple(jnp.pad(part, [(after, 0)] + [(0, 0)] * (part.ndim - 1)) for part in stored) if after else stored
 
+    def index_queries(self, format: IndexKeys, weights: Float[Array, "tokens heads"]) -> Stored:
+        """`encode`, with each head's scale times its weight. A scale is positive, so it can leave the ReLU."""
+        if fused := self._fused(format, weights=weights):
+            return fused
+        codes, scales = format.encode(self._unfused())
+        return codes, scales * weights
+
     def put(self, format: Format, stored: Stored, rows: Int[Array, " tokens"]) -> Stored:
         """`formats.put` of the encoded vectors, where row 0 is the spare one."""
-        return self._fused(format, (stored, rows)) or put(stored, rows, format.encode(self._unfused()))
+        return self._fused(format, into=(stored, rows)) or put(stored, rows, format.encode(self._unfused()))
 
-    def _fused(self, target: Target, into: tuple[Stored, Array] | None = None, after: int = 0) -> Stored | None:
+    def _fused(self, target: Target, **options: Any) -> Stored | None:
         chain = self.start, self.steps, self.spec, target
         kernel = CHAIN.kernel(*chain, backend=self.backend)
-        return kernel(*chain, into, after) if kernel else None
+        return kernel(*chain, **options) if kernel else None
 
     def _unfused(self) -> Array:
         x = _begin(self.start)

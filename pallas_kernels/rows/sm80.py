@@ -183,7 +183,7 @@ class _Thread:
             rotated += [lax.select(in_rope, a * c - b * s, a), lax.select(in_rope, b * c + a * s, b)]
         return lanes.to_bfloat16(rotated)
 
-    def end(self, target: Target, values: Values, out: Sequence[Ref], row: Array) -> None:
+    def end(self, target: Target, values: Values, out: Sequence[Ref], row: Array, weight: Any = 1.0) -> None:
         real = self.real & self.is_busy if self.span else self.real
         dim = self.lanes.count * self.width
         match target:
@@ -193,7 +193,7 @@ class _Thread:
                 words, scale = lanes.quantise(self.lanes.hadamard(values), dim, True)
                 simt.write(out[0].at[row], self.first, words, real)
                 scales = out[1].at[pl.ds(row, 1)]  # A pool's row is too far for an offset of 32 bits.
-                simt.write(scales, 4 * lax.div(self.first, dim), [scale], real & (self.channel == 0))
+                simt.write(scales, 4 * lax.div(self.first, dim), [scale * weight], real & (self.channel == 0))
             case Fp8Rows():
                 # Rows are aligned to 8 bytes only.
                 words, scale = lanes.quantise(values, target.block, True)
@@ -226,15 +226,19 @@ def run(
     target: Target,
     into: tuple[Stored, Array] | None = None,
     after: int = 0,
+    weights: Array | None = None,
 ) -> Stored:
-    """`into` is arrays to update, and each token's row in them. A token whose row is 0 is skipped."""
+    """`into` is arrays to update, and each token's row in them. A token whose row is 0 is skipped.
+
+    `weights` multiply the scales of `IndexKeys`.
+    """
     *vectors, dim = spec.shape
     threads, width = _spread(start, steps, dim, target) or (0, 0)
     span = dim if threads * width > dim else 0
     per_token = math.prod(spec.shape[1:]) // (span or threads * width)
     block = max(threads, WARPGROUP)
 
-    def body(start: Any, steps: Sequence[Step], rows: Ref, *refs: Ref) -> None:
+    def body(start: Any, steps: Sequence[Step], rows: Ref, weights: Ref, *refs: Ref) -> None:
         vector = lax.axis_index("block") * (block // threads) + lax.div(simt.thread_id(), threads)
         lane = lax.rem(simt.thread_id(), threads)
         token = jnp.minimum(lax.div(vector, per_token), vectors[0] - 1)
@@ -250,10 +254,11 @@ def run(
         # Shuffles need whole warps.
         @pl.when(thread.real if threads >= WARP else True)
         def _() -> None:
+            weight = 1.0 if weights is None else weights[token, lax.rem(vector, per_token)]
             values = thread.begin(start)
             for step in steps:
                 values = thread.apply(step, values)
-            thread.end(target, values, refs[:-1], row)
+            thread.end(target, values, refs[:-1], row, weight)
 
     out_type = [spec]
     if isinstance(target, Rounding):
@@ -268,6 +273,7 @@ def run(
         start,
         list(steps),
         into[1] if into else None,
+        weights,
         out_type=[] if into else out_type,
         blocks=pl.cdiv(vectors[0] * per_token * threads, block),
         warpgroups=block // WARPGROUP,

@@ -23,12 +23,12 @@ from pallas_kernels.rows import Rows
 
 class _KeepsScores(PagedAttention):
     def select(self, cache: specs.Cache, q: Rows, weights: Array, k: int) -> Array:
-        values, scales = q.encode(cache.kind.format)
+        values, scaled = q.index_queries(cache.kind.format, weights)
         visible = self._visible(cache.kind)
         pages = self._query_pages(cache)
         on_gpu = sm90 if gpu().is_hopper else sm80
         kernels = tpu if tpu_generation() else on_gpu
-        self.scores = kernels.index_logits(values, *self.caches[cache], weights * scales, visible, pages)
+        self.scores = kernels.index_logits(values, *self.caches[cache], scaled, visible, pages)
         return super().select(cache, q, weights, k)
 
 

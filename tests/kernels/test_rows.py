@@ -118,6 +118,9 @@ def test_index_queries(backend):
     rng = np.random.default_rng(5)
     q, (rotate, exact), format = normal(rng, 3, 5, 128), rotation(rng, 3), IndexKeys(128, True)
     assert_close(format.decode(Rows(q, backend).then(rotate).encode(format)), exact(f64(q)), 4e-2)
+    weights = normal(rng, 3, 5, dtype=np.float32)
+    weighted = Rows(q, backend).then(rotate).index_queries(format, weights)
+    assert_close(format.decode(weighted), exact(f64(q)) * f64(weights)[..., None], 4e-2)
 
 
 @pytest.mark.parametrize(
