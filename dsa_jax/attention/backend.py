@@ -51,6 +51,8 @@ class AttentionBackend(ABC):
     `Rows` are vectors that are yet to be computed, so that computing, encoding and storing them can be one kernel.
     """
 
+    defers_sums = False  # Whether layers may pass an `ExpertSum` on, whose form depends on the kernels that made it.
+
     def __init__(
         self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], real: Array, backend: Backend
     ) -> None:

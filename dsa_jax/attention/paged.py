@@ -21,6 +21,7 @@ from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import IndexKeys, Plain, Stored
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.gather import LEAST_TOKENS, IndexerPath, plan_gather
+from pallas_kernels.routing.sums import in_form_of
 from pallas_kernels.rows import Rotate, Rows, ring
 from pallas_kernels.scaled_rows import Fp4Keys, unwrapped
 from pallas_kernels.sparse_attention import Source, attend_rows
@@ -33,6 +34,8 @@ class PagedAttention(AttentionBackend):
 
     Rows are planned once a step, as if for a pool's first layer. Each layer adds its own offset.
     """
+
+    defers_sums = True
 
     def __init__(
         self,
@@ -74,11 +77,11 @@ class PagedAttention(AttentionBackend):
 
         def body(carry: tuple, _: None) -> tuple[tuple, list[dict[int, Array]]]:
             self._repeat, packed = carry
-            x = unpack(packed)
+            x = entered = unpack(packed)
             for self.layer in loop.body:
                 x = layer_at(self.layer, self._repeat)(x, self)
             made = [{number: record.pop(number) for number in loop.body if number in record} for record in records]
-            return (self._repeat + 1, pack(x)), made
+            return (self._repeat + 1, pack(in_form_of(entered, x))), made
 
         # The count is fixed, so the host queues every repeat without waiting for any.
         (_, packed), stacked = lax.scan(body, (jnp.int32(0), pack(x)), length=loop.repeats)
