@@ -10,7 +10,9 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import dispatch
+from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.stacks import StackSlice, map_weights
+from pallas_kernels.gpus import KIB
 
 
 def _select_layer(operand: Any) -> Any:
@@ -24,7 +26,8 @@ def _select_layer(operand: Any) -> Any:
 def _check_shared_memory(name: str, scratch_types: Any) -> None:
     """Mosaic's own check knows neither an assumed GPU nor a forced one."""
     refs = [ref for ref in jax.tree.leaves(scratch_types) if getattr(ref, "memory_space", None) == plgpu.SMEM]
-    needed = sum(math.prod(ref.shape) * jax.dtypes.itemsize_bits(ref.dtype) // 8 for ref in refs)
+    sizes = (math.prod(ref.shape) * jax.dtypes.itemsize_bits(ref.dtype) // 8 for ref in refs)
+    needed = sum(round_up(size, KIB) for size in sizes)  # Pallas gives each array whole KiB.
     allowed = dispatch.gpu().shared_bytes
     if needed > allowed:
         raise ValueError(f"{name} needs {needed} bytes of shared memory, and this GPU allows a block {allowed}")

@@ -83,12 +83,14 @@ def test_a_kernel_is_offered_only_where_its_shared_memory_fits(card, expected):
         assert op(backend="auto") == expected
 
 
-def test_a_kernel_that_takes_too_much_shared_memory_is_named():
-    def greedy(x, out, scratch):
+@pytest.mark.parametrize("words", [[25600], [25100, 4]], ids=["one array", "two that fit only if packed"])
+def test_a_kernel_that_takes_too_much_shared_memory_is_named(words):
+    def greedy(x, out, *scratch):
         pass
 
     def run():
-        return launch(greedy, KV, out_type=jax.typeof(KV), blocks=1, scratch_types=[plgpu.SMEM((25600,), jnp.int32)])
+        scratch = [plgpu.SMEM((count,), jnp.int32) for count in words]
+        return launch(greedy, KV, out_type=jax.typeof(KV), blocks=1, scratch_types=scratch)
 
     with dispatch.assume("rtx4090"), pytest.raises(ValueError, match="greedy needs 102400 bytes.* 101376"):
         jax.eval_shape(run)
