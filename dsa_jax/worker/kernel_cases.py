@@ -100,7 +100,7 @@ def _indexer(model: Model, queries: Queries) -> Iterator[NamedCase]:
         yield NamedCase("topk", f"k={k}", partial(top_k_case, queries, kind.ratio, k))
         build = partial(selection_case, queries, _entries(kind), indexer.heads, k)
         yield NamedCase("indexer", f"{indexer.heads} heads, paged", partial(build, "paged"))
-        if dispatch.gpu_targets() and not queries.decode:
+        if "sm90" in dispatch.gpu_targets() and not queries.decode:
             yield NamedCase("indexer", f"{indexer.heads} heads, contiguous", partial(build, "contiguous"))
 
 
