@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
-from benchmarks import cases, peers
+from benchmarks import cases, peers, shapes
 from dsa_jax.doctor.timing import kernel_times
 from pallas_kernels.checks.case import Case
 
 RUNS = 9
 CASES = json.loads(Path(__file__).with_name("peer_times.json").read_text())
+CASES |= {name: {"shape": shape} for name, shape in shapes.UNTUNED.items()}
 # Other formats of weights, which have no peer.
 CASES |= {
     f"experts/{weights}/{tokens}-tokens": {
