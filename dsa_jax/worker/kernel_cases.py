@@ -202,9 +202,9 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     yield NamedCase("few_rows_matmul", "three types", partial(fused.projections_case, FEW_ROWS, 1024))
     yield NamedCase("few_rows_matmul", "groups", partial(fused.grouped_projection_case, FEW_ROWS, 8))
     yield NamedCase("few_rows_matmul", "norm, rounding and parts", partial(fused.projection_chain_case, 3))
-    narrow = "few_rows_matmul" if dispatch.gpu().is_hopper else "unrounded_matmul"
-    yield NamedCase(narrow, "narrow", partial(fused.projections_case, MORE_ROWS, 256))
-    yield NamedCase("unrounded_matmul", "groups", partial(fused.grouped_projection_case, MORE_ROWS, 8))
+    unrounded = "few_rows_matmul" if dispatch.gpu().is_hopper else "unrounded_matmul"
+    yield NamedCase(unrounded, "narrow", partial(fused.projections_case, MORE_ROWS, 256))
+    yield NamedCase(unrounded, "groups, more rows", partial(fused.grouped_projection_case, MORE_ROWS, 8))
     late = isinstance(model.config, V41Config)
     if late:
         for layout in MxFp8Rows(fused.HEAD_DIM), Fp4Rows(fused.HEAD_DIM), Fp4Keys(128):
@@ -216,7 +216,7 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     for byte_wide in (one for one in BYTE_WIDE if one in dense):
         yield NamedCase("few_rows_matmul", byte_wide, partial(fused.projections_case, FEW_ROWS, 1024, byte_wide))
     if "fp8_32" in dense:
-        yield NamedCase("unrounded_matmul", "fp8_32", partial(fused.grouped_projection_case, MORE_ROWS, 8, "fp8_32"))
+        yield NamedCase(unrounded, "groups in fp8_32", partial(fused.grouped_projection_case, MORE_ROWS, 8, "fp8_32"))
     if dispatch.gpu().is_hopper:
         for storage in sorted(filter(rounds_inputs, dense), key=str):
             yield NamedCase("matmul", f"{storage} with SwiGLU", partial(fused.gated_matmul_case, storage, MORE_ROWS))

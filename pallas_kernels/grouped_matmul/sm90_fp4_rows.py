@@ -45,11 +45,12 @@ class Lines(NamedTuple):
 def sort(x: QuantisedActivations, chosen: Array, experts: int, tile: int) -> tuple[Lines, Array, Array]:
     """The rows; each tile's expert, first row and rows, until one has none; and each choice's place, or -1.
 
-    An expert's tiles are about equal, of up to `tile` rows.
+    An expert's tiles are about equal, of up to `tile` rows. The last two tiles are always empty. Each has a fourth
+    word, which is zero, for the matmul to count in.
     """
     tokens, active = chosen.shape
     rows = chosen.size
-    most_tiles = min(rows, experts + rows // tile) + 1
+    most_tiles = min(rows, experts + rows // tile) + 2
     threads = round_up(experts, WARPGROUP * (2 if rows <= FEW_CHOICES else 1))
     blocks = x.shape[1] // BLOCK
 
@@ -99,7 +100,7 @@ def sort(x: QuantisedActivations, chosen: Array, experts: int, tile: int) -> tup
 
             @pl.loop(0, cuts)
             def _(i: Array) -> None:
-                fields = [thread, start + i * each, jnp.minimum(size - i * each, each), i]
+                fields = [thread, start + i * each, jnp.minimum(size - i * each, each), jnp.int32(0)]
                 simt.write(tiles, 16 * (first + i), fields, True)
 
             @pl.loop(used + thread, most_tiles, step=threads)

@@ -3,6 +3,10 @@
 The weights are the tensor cores' first operand, so they become FP8 in registers, against their output's largest scale.
 They come in two parts, which in the first product are the gate and the other factor. One warp copies the weights, one
 the rows, and two take the results from shared memory, while the rest multiply.
+
+One launch does both products, so that memory never idles between them. Blocks claim items from a counter, since their
+tiles differ in rows. An item of the second product waits for its tile's items of the first. Those have all been claimed
+by then, so it waits only for blocks that are running.
 """
 
 import math
@@ -36,6 +40,9 @@ FEWEST_ROWS = 8  # Of an expert, on average.
 MOST_ROWS = 120
 NARROW = Shape(4, range(8, 65, 8), 4, 5)
 WIDE = Shape(2, range(16, 129, 16), 5, 6)
+SPARE = 2  # Multiprocessors that are left to the kernels beside this one, such as a shared expert's.
+QUEUE = 4  # Passes that can be announced to a block's warps.
+DRAINERS = 2  # Warps.
 
 
 def is_faster(x: Array | QuantisedActivations, chosen: Array, first: Any, gate: Gate | None, second: Any) -> bool:
@@ -62,6 +69,7 @@ class _Shared[T](NamedTuple):
     exponents: T
     results: T
     table: T
+    queue: T
     barriers: T
 
 
@@ -72,6 +80,22 @@ class _Pass(NamedTuple):
     start: Array
     rows: Array
     column: Array
+    tile: Array
+
+
+class _Rings(NamedTuple):
+    weights: Ring
+    lines: Ring
+    results: Ring
+    queue: Ring
+
+
+class _Done(NamedTuple):
+    """What a block did for the earlier product, by which its rings have turned."""
+
+    steps: Array | int = 0
+    items: Array | int = 0
+    announced: Array | int = 0
 
 
 @dataclass(frozen=True)
@@ -79,8 +103,9 @@ class _Plan:
     shape: Shape
     outputs: int
     steps: int
-    tiles: int
+    span: int  # Steps whose exponents are fetched together, at best a sector.
     gate: Gate | None
+    awaited: int  # Arrivals after which a tile's rows are there, if the first product makes them.
 
     @property
     def columns(self) -> int:
@@ -96,18 +121,9 @@ class _Plan:
         return self.outputs // (2 * self.shape.part * self.passes)
 
     @property
-    def blocks(self) -> int:
-        return min(multiprocessors(), self.tiles * self.across)
-
-    @property
     def apart(self) -> int:
         """The two parts' outputs."""
         return self.outputs // 2 if self.gate else self.shape.part
-
-    @property
-    def span(self) -> int:
-        """Steps whose exponents are fetched together, at best a sector."""
-        return math.gcd(self.steps, 4)
 
     @property
     def result_bytes(self) -> int:
@@ -124,64 +140,109 @@ class _Plan:
             exponents=SLOTS * 2 * shape.part * 8,
             results=shape.rows * self.result_bytes,
             table=8 * 256,
-            barriers=16 * (shape.weight_stages + shape.row_stages + 1),
+            queue=32 * QUEUE,
+            barriers=16 * (shape.weight_stages + shape.row_stages + 1 + QUEUE),
         )
+
+
+def _start(smem: _Shared[Array], shape: Shape) -> _Rings:
+    warps = 4 * shape.warpgroups
+    thread = simt.thread_id()
+    rings = []
+    arrivals: list[int] = []
+    kinds = (shape.weight_stages, 1, warps), (shape.row_stages, 1, warps), (1, warps, DRAINERS)
+    for stages, fills, frees in *kinds, (QUEUE, 1, warps + 1 + DRAINERS):
+        full = smem.barriers + 8 * len(arrivals)
+        rings.append(Ring(full, full + 8 * stages, stages))
+        arrivals += [fills] * stages + [frees] * stages
+    leads = simt.shuffle(thread >> 5, 0) == warps
+    pl.when(leads)(partial(ring.start_barriers, smem.barriers, dict(enumerate(arrivals))))
+    table = [jnp.where(thread < WARP, word, 0) for word in sm90_fp4.table()]
+    simt.store_shared(smem.table + 8 * thread, *table, where=thread < 256)
+    simt.sync_block()
+    return _Rings(*rings)
 
 
 @dataclass
 class _Block:
+    """A warp's view of one product. Each role returns how many passes the block made."""
+
     x: Lines
     matrices: Matrices
-    tiles: Ref
     out: Any
-    smem: _Shared[Array]
     plan: _Plan
+    tiles: Ref
+    smem: _Shared[Array]
+    rings: _Rings
+    done: _Done
 
-    def run(self) -> None:
-        shape = self.shape = self.plan.shape
-        warps = 4 * shape.warpgroups
-        thread = simt.thread_id()
-        self.lane = thread & (WARP - 1)
-        self.warp = simt.shuffle(thread >> 5, 0)
-        rings = []
-        arrivals: list[int] = []
-        for stages, fills, frees in (shape.weight_stages, 1, warps), (shape.row_stages, 1, warps), (1, warps, 2):
-            full = self.smem.barriers + 8 * len(arrivals)
-            rings.append(Ring(full, full + 8 * stages, stages))
-            arrivals += [fills] * stages + [frees] * stages
-        self.weights, self.lines, self.results = rings
-        first = self._pass(jnp.int32(0))
-        pl.when(self.warp == warps)(partial(ring.start_barriers, self.smem.barriers, dict(enumerate(arrivals))))
-        table = [jnp.where(thread < WARP, word, 0) for word in sm90_fp4.table()]
-        simt.store_shared(self.smem.table + 8 * thread, *table, where=thread < 256)
-        simt.sync_block()
+    def __post_init__(self) -> None:
+        self.shape = self.plan.shape
+        self.lane = simt.thread_id() & (WARP - 1)
+        self.warp = simt.shuffle(simt.thread_id() >> 5, 0)
+        self.weights, self.lines, self.results, self.queue = self.rings
 
-        def each_pass(work: Callable[[_Pass, Array], None]) -> None:
-            def one(state: tuple[_Pass, Array]) -> tuple[_Pass, Array]:
-                work(*state)
-                return self._pass(state[1] + 1), state[1] + 1
+    def lead(self) -> Array:
+        """Claims items until there are none, and announces their passes to the other warps."""
+        plan = self.plan
+        last = self.tiles.shape[0] - 1
+        counter = self.tiles.at[last - bool(plan.gate)]
 
-            lax.while_loop(lambda state: state[0].rows > 0, one, (first, jnp.int32(0)))
+        def claim() -> _Pass:
+            text = "mov.b32 $0, 0; @$2 atom.global.add.s32 $0, [$1+12], 1;"
+            (index,) = simt.ptx(text, counter, self.lane == 0, out=(jnp.int32,))
+            index = simt.shuffle(index, 0)
+            tile = jnp.minimum(lax.div(index, plan.across), last)
+            expert, start, rows = (simt.shuffle(field, 0) for field in simt.read(self.tiles, 16 * tile, 4)[:3])
+            return _Pass(expert, start, rows, lax.rem(index, plan.across) * plan.columns, tile)
 
-        def multiply() -> None:
-            plgpu.set_max_registers(112 if shape.warpgroups == 4 else 232, action="increase")
-            state = first, jnp.int32(0), self._largest(self._read_exponents(first))
-            lax.while_loop(lambda state: state[0].rows > 0, lambda state: self.multiply(*state), state)
+        def one(work: _Pass, count: Array) -> tuple[_Pass, Array]:
+            self._announce(work, count)
+            self.copy_weights(work, count)
+            if plan.passes == 1:
+                return claim(), count + 1
+            further = partial(work._replace, column=work.column + plan.shape.part)
+            return lax.cond(lax.rem(count + 1, plan.passes) == 0, claim, further), count + 1
 
-        def serve() -> None:
-            plgpu.set_max_registers(32 if shape.warpgroups == 4 else 40, action="decrease")
-            roles = [partial(each_pass, work) for work in (self.copy_weights, self.copy_rows, self.drain)]
-            lax.switch(self.warp - warps, roles)
+        first = claim(), jnp.int32(0)
+        none, count = lax.while_loop(lambda state: state[0].rows > 0, lambda state: one(*state), first)
+        self._announce(none, count)
+        return count
 
-        lax.cond(self.warp < warps, multiply, serve)
+    def _announce(self, work: _Pass, count: Array) -> None:
+        turn = self.queue.turn(self.done.announced + count)
+        turn.wait_until_free()
+        simt.store_shared(self.smem.queue + 32 * turn.stage, *work[:4])
+        simt.store_shared(self.smem.queue + 32 * turn.stage + 16, work.tile)
+        ring.arrive(turn.full)
 
     def _pass(self, count: Array) -> _Pass:
-        plan = self.plan
-        index = lax.axis_index("block") + lax.div(count, plan.passes) * plan.blocks
-        tile = jnp.minimum(lax.div(index, plan.across), plan.tiles - 1)
-        expert, start, rows = (simt.shuffle(field, 0) for field in simt.read(self.tiles, 16 * tile, 4)[:3])
-        column = lax.rem(index, plan.across) * plan.columns + lax.rem(count, plan.passes) * plan.shape.part
-        return _Pass(expert, start, rows, column)
+        turn = self.queue.turn(self.done.announced + count)
+        turn.wait_until_full()
+        entry = self.smem.queue + 32 * turn.stage
+        fields = *simt.load_shared(entry, *[jnp.int32] * 4), *simt.load_shared(entry + 16, jnp.int32)
+        work = _Pass(*(simt.shuffle(field, 0) for field in fields))
+        ring.arrive(turn.free + ((work.rows | work.tile) >> 31))  # Zero, but only once the loads have come.
+        return work
+
+    def follow(self, work: Callable[[_Pass, Array], None]) -> Array:
+        def one(state: tuple[_Pass, Array]) -> tuple[_Pass, Array]:
+            work(*state)
+            return self._pass(state[1] + 1), state[1] + 1
+
+        return lax.while_loop(lambda state: state[0].rows > 0, one, (self._pass(jnp.int32(0)), jnp.int32(0)))[1]
+
+    def multiply_all(self) -> Array:
+        first = self._pass(jnp.int32(0))
+        state = first, jnp.int32(0), self._largest(self._read_exponents(first))
+        return lax.while_loop(lambda state: state[0].rows > 0, lambda state: self.multiply(*state), state)[1]
+
+    def _steps(self, count: Array) -> Array:
+        """Those that the block took before a pass."""
+        return self.done.steps + count * self.plan.steps
+
+    def _results(self, count: Array) -> ring.Turn:
+        return self.results.turn(self.done.items + lax.div(count, self.plan.passes))
 
     def copy_weights(self, work: _Pass, count: Array) -> None:
         plan = self.plan
@@ -201,12 +262,12 @@ class _Block:
 
         @pl.loop(0, plan.steps)
         def _(step: Array) -> None:
-            done = count * plan.steps + step
+            done = self._steps(count) + step
             turn = self.weights.turn(done)
             turn.wait_until_free()
             for i in range(2):
                 tile = self.smem.weights + (2 * turn.stage + i) * part * BLOCK
-                ring.copy_box(boxes, first_row + i * plan.apart, step * BLOCK, tile, turn.full)
+                ring.copy_box(boxes, first_row + i * plan.apart, step * BLOCK, tile, turn.full, once=True)
 
             @pl.when(step & (plan.span - 1) == 0)
             def _() -> None:
@@ -218,10 +279,14 @@ class _Block:
     def copy_rows(self, work: _Pass, count: Array) -> None:
         rows = (work.rows + ALIGN - 1) & -ALIGN
         blocks = 2 * self.plan.steps
+        if self.plan.awaited:
+            text = ".reg .b32 n; .reg .pred p; again: ld.acquire.gpu.global.b32 n, [$0+12]; "
+            text += f"setp.lt.s32 p, n, {self.plan.awaited}; @p bra again; fence.proxy.async.global;"
+            simt.ptx(text, self.tiles.at[work.tile])
 
         @pl.loop(0, blocks)
         def _(block: Array) -> None:
-            turn = self.lines.turn(count * blocks + block)
+            turn = self.lines.turn(2 * self._steps(count) + block)
             first = turn.stage * self.shape.rows
             turn.wait_until_free()
             ring.expect(turn.full, rows * (BLOCK + 4))
@@ -272,13 +337,13 @@ class _Block:
         shape = self.shape
         quad = self.lane & 3
         output = self._own_output()
-        weights = self.weights.turn(count * plan.steps)
-        lines = self.lines.turn(count * plan.steps * 2)
+        weights = self.weights.turn(self._steps(count))
+        lines = self.lines.turn(2 * self._steps(count))
         tables = [smem.table + 8 * exponent for exponent in largest]
         sums = simt.named_ptx(
             Loop(shape, plan.steps, plan.span).text(),
             out=(jnp.float32,) * (shape.rows // 2),
-            done=count * plan.steps,
+            done=self._steps(count),
             rows=work.rows,
             weight_stage=weights.stage,
             weight_phase=weights.phase,
@@ -300,7 +365,7 @@ class _Block:
         exponents = self._read_exponents(following)
 
         factors = [lanes.as_float(jnp.maximum(exponent - sm90_fp4.HEADROOM, 0) << 23) for exponent in largest]
-        turn = self.results.turn(lax.div(count, plan.passes))
+        turn = self._results(count)
         turn.wait_until_free()
         target = smem.results + (self.lane & 15) * plan.result_bytes + 16 * self.warp
         target += 2 * shape.part * lax.rem(count, plan.passes)
@@ -335,40 +400,69 @@ class _Block:
 
         @pl.when(lax.rem(count + 1, plan.passes) == 0)
         def _() -> None:
-            turn = self.results.turn(lax.div(count, plan.passes))
+            turn = self._results(count)
             turn.wait_until_full()
             pl.loop(0, work.rows, step=2 * WARP // threads)(some)
             ring.arrive(turn.free)
+            if plan.gate:
+                text = "fence.acq_rel.gpu; bar.warp.sync -1; @$1 red.global.add.s32 [$0+12], 1;"
+                simt.ptx(text, self.tiles.at[work.tile], self.lane == 0)
 
 
-def _multiply(x: Lines, weights: Quantised, tiles: Array, shape: Shape, gate: Gate | None) -> Any:
-    weights = merge_parts(weights)
-    _, outputs, inputs = weights.shape
+def _plans(shape: Shape, hidden: int, width: int, gate: Gate) -> tuple[_Plan, _Plan]:
+    first = _Plan(shape, 2 * width, hidden // STEP, math.gcd(hidden // STEP, 4), gate, 0)
+    span = math.gcd(width // STEP, first.span)  # Its steps are counted on from the first's.
+    return first, _Plan(shape, hidden, width // STEP, span, None, DRAINERS * first.across)
+
+
+def _multiply(x: Lines, weights: Sequence[Quantised], tiles: Array, plans: Sequence[_Plan]) -> Array:
+    shape = plans[0].shape
     rows = x.scales.shape[1]
-    plan = _Plan(shape, outputs, inputs // STEP, len(tiles), gate)
-    *offsets, size = accumulate(plan.sizes, initial=0)
+    *offsets, size = accumulate(map(max, zip(*(plan.sizes for plan in plans), strict=True)), initial=0)
 
-    def routed_matmul_streamed(x: Lines, matrices: Matrices, tiles: Ref, out: Any, scratch: Ref) -> None:
+    def routed_matmul_streamed(x: Lines, matrices: Sequence[Matrices], tiles: Ref, outs: Any, scratch: Ref) -> None:
         start = simt.shared_address(scratch)
-        _Block(x, matrices, tiles, out, _Shared(*(start + offset for offset in offsets)), plan).run()
+        smem = _Shared(*(start + offset for offset in offsets))
+        rings = _start(smem, shape)
+        helper = simt.shuffle(simt.thread_id() >> 5, 0) - 4 * shape.warpgroups
 
-    return launch(
+        def both(role: Callable[[_Block], Array]) -> None:
+            done = _Done()
+            for product in zip((x, outs[0]), matrices, outs, plans, strict=True):
+                block = _Block(*product, tiles, smem, rings, done)
+                passes = role(block)
+                done = _Done(passes * block.plan.steps, lax.div(passes, block.plan.passes), passes + 1)
+
+        def multiply() -> None:
+            plgpu.set_max_registers(112 if shape.warpgroups == 4 else 232, action="increase")
+            both(_Block.multiply_all)
+
+        def serve() -> None:
+            plgpu.set_max_registers(32 if shape.warpgroups == 4 else 40, action="decrease")
+            roles = _Block.lead, lambda block: block.follow(block.copy_rows), lambda block: block.follow(block.drain)
+            lax.switch(helper, [partial(both, role) for role in roles])
+
+        lax.cond(helper < 0, multiply, serve)
+
+    inner = Lines.spec(rows, plans[0].outputs // 2)
+    _, (_, out) = launch(
         routed_matmul_streamed,
         x,
-        Matrices.of(weights),
-        tiles,
-        out_type=[Lines.spec(rows, outputs // 2) if gate else jax.ShapeDtypeStruct((rows, outputs), jnp.bfloat16)],
-        blocks=plan.blocks,
+        [Matrices.of(merge_parts(one)) for one in weights],
+        in_place=[tiles],
+        out_type=[(inner, jax.ShapeDtypeStruct((rows, plans[1].outputs), jnp.bfloat16))],
+        blocks=min(multiprocessors() - SPARE, len(tiles) * max(plan.across for plan in plans)),
         warpgroups=shape.warpgroups + 1,
         scratch_types=[plgpu.SMEM((size,), jnp.uint8)],
-    )[0]
+    )
+    return out
 
 
 @jax.jit(static_argnames="gate")
 def expert_rows(
     x: QuantisedActivations, chosen: Array, first: Quantised, gate: Gate, second: Quantised
 ) -> tuple[Array, Array]:
-    experts = first.shape[0]
+    experts, hidden, width = second.shape
     shape = NARROW if chosen.size <= (NARROW.rows - 8) * experts else WIDE  # Most experts should need one tile.
     lines, tiles, places = sort(x, chosen, experts, shape.rows)
-    return _multiply(_multiply(lines, first, tiles, shape, gate), second, tiles, shape, None), places
+    return _multiply(lines, [first, second], tiles, _plans(shape, hidden, width, gate)), places

@@ -10,24 +10,27 @@ from jax import Array
 from pallas_kernels.common.arrays import contract
 from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.formats import BLOCK, Quantised, QuantisedActivations, expand
-from pallas_kernels.matmul import matmul, sm80, sm80_few, sm80_project, sm90_streamed, sm90_unrounded, xla
+from pallas_kernels.formats import BLOCK, Fp8Blocks, Fp8SmallBlocks, Quantised, QuantisedActivations, expand
+from pallas_kernels.matmul import matmul, sm80, sm80_few, sm80_project, sm90_streamed, xla
 from pallas_kernels.matmul.product import Product, unrounded_product
+
+MOST_UNROUNDED_ROWS = 512
 
 
 def _is_unrounded(product: Product) -> bool:
-    """In groups, or so narrow that XLA would split it into two launches."""
+    """In groups, where XLA would expand the whole matrix, or so narrow that it would make two launches."""
     outputs, inputs = product.weight.shape
     narrow = product.dtype == jnp.float32 and outputs <= 1024 and outputs % 64 == 0 and inputs % BLOCK == 0
-    more_rows = sm80_project.MOST_ROWS < product.x.shape[0] <= sm90_unrounded.MOST_ROWS
+    more_rows = sm80_project.MOST_ROWS < product.x.shape[0] <= MOST_UNROUNDED_ROWS
     if product.groups > 1:
-        return sm90_unrounded.is_faster(product)
+        return (
+            isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks) and 32 <= product.x.shape[0] <= MOST_UNROUNDED_ROWS
+        )
     return sm80_few.bits(product.weight) == 16 and narrow and more_rows
 
 
 UNROUNDED = FusedOp(
     "unrounded_matmul",
-    Implementation("sm90", sm90_unrounded.multiply, sm80_project.unsupported_reason, when=sm90_unrounded.is_faster),
     Implementation("sm80", sm80.multiply, sm80_project.unsupported_reason, when=_is_unrounded),
 )
 # The kernels of these two are chosen for each product, and then take all of theirs at once.

@@ -18,6 +18,7 @@ from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.formats import Quantised
 
 ELECT = ".reg .pred leader; elect.sync _|leader, -1; "
+EVICT_FIRST = 0x12F0000000000000  # The L2 cache's policy for what is read once, which then displaces nothing else.
 
 
 @jax.tree_util.register_dataclass
@@ -90,13 +91,18 @@ def expect(barrier: Array, size: Array | int) -> None:
     simt.ptx("bar.warp.sync -1; " + ELECT + text, barrier, size)
 
 
-def copy_box(source: TensorMap, row: Array, column: Array, target: Array, barrier: Array, blocks: int = 1) -> None:
+def copy_box(
+    source: TensorMap, row: Array, column: Array, target: Array, barrier: Array, blocks: int = 1, once: bool = False
+) -> None:
     """Start a warp's copy, to the same place in `blocks` of its cluster. What lies outside `source` is zero."""
     text = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$3], [$0, {$2, $1}], [$4]"
     if blocks > 1:
         text += ".multicast::cluster"
         operands += f", {2**blocks - 1}"
+    if once:
+        text += ".L2::cache_hint"
+        operands += f", {EVICT_FIRST}"
     simt.ptx(f"{ELECT} @leader {text} {operands};", source, row, column, target, barrier)
 
 

@@ -4,7 +4,7 @@ This file shares out the work, so that every multiprocessor has some. `sm90_stre
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,13 +22,15 @@ from pallas_kernels.dispatch import multiprocessors
 from pallas_kernels.formats import BLOCK, FP8, Fp8Blocks, Fp8SmallBlocks, Quantised, QuantisedActivations
 from pallas_kernels.matmul import sm90_streamed_norm
 from pallas_kernels.matmul.product import Product
-from pallas_kernels.matmul.sm90_streamed_block import LINES, THREADS, Block, Family, Shape
+from pallas_kernels.matmul.sm90_streamed_block import BARRIER_BYTES, LINES, Block, Family, Shape, start_barriers
 
-SLICED_ROWS = 16  # Up to here a block's lines may be slices of fewer outputs.
-TILE_ROWS = 64
+FEW_ROWS = 16  # With these, half of the multiprocessors can keep memory busy.
+SOME_ROWS = 64  # Up to here any matrix's time goes on reading it.
+TILE_ROWS = 128
 MOST_ROWS = 512
 NARROW = 1536  # Outputs, which the large kernel's tiles would leave to a few multiprocessors.
 LARGE = 2**24  # Weights, which fill the GPU in the large kernel too.
+LARGE_ROWS = 64
 SHARED_BYTES = 224 * 1024
 
 
@@ -36,6 +38,17 @@ class Plan(NamedTuple):
     rows: int  # Of a block.
     splits: int
     slices: tuple[int, ...]  # For each family.
+    turns: int = 1  # Tiles of a block.
+
+    def shapes(self) -> list[Shape]:
+        return [Shape(self.rows, self.splits, slices, self.turns) for slices in self.slices]
+
+    def blocks(self, families: Sequence[Family]) -> int:
+        return self.splits * sum(map(Shape.blocks, self.shapes(), families))
+
+    def steps(self, families: Sequence[Family]) -> list[int]:
+        """Of a tile, for one block."""
+        return [pl.cdiv(family.lines, self.splits * n) for family, n in zip(families, self.slices, strict=True)]
 
 
 def takes(product: Product) -> bool:
@@ -48,14 +61,14 @@ def _is_faster(product: Product) -> bool:
     outputs = product.weight.shape[0]
     if isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks):
         if not isinstance(product.x, QuantisedActivations):
-            return rows <= TILE_ROWS
+            return rows <= (MOST_ROWS if product.groups > 1 else SOME_ROWS)
         if math.prod(product.weight.shape) > LARGE:
-            return rows <= TILE_ROWS // 2
-        return rows <= (MOST_ROWS if outputs <= NARROW else TILE_ROWS)
+            return rows <= LARGE_ROWS
+        return rows <= (MOST_ROWS if outputs <= NARROW else SOME_ROWS)
     if isinstance(product.weight, Quantised) or product.weight.dtype != jnp.bfloat16:
         return False
     # Float32 results are those of narrow matrices and of a model's head.
-    return rows <= (max(MOST_ROWS, outputs // 8) if product.dtype == jnp.float32 else TILE_ROWS)
+    return rows <= (max(MOST_ROWS, outputs // 8) if product.dtype == jnp.float32 else SOME_ROWS)
 
 
 def _fits(product: Product) -> bool:
@@ -72,20 +85,33 @@ def choose_plan(families: Sequence[Family], whole_blocks: bool = False) -> Plan:
     """With `whole_blocks`, a block must have all of 128 outputs."""
     count = max(family.x.shape[0] for family in families)
     rows = round_up(pl.cdiv(count, pl.cdiv(count, TILE_ROWS)), 8)
-    if rows <= SLICED_ROWS and not whole_blocks:
-        # A cluster takes a microsecond longer to start and to end, and slices cost little with so few rows.
-        share = sum(family.lines * family.outputs for family in families) / (0.9 * multiprocessors())
-        return Plan(rows, 1, tuple(_slices(family, share) for family in families))
-    tiles = sum(sum(family.tiles(rows, LINES)) for family in families)
-    lines = min(family.lines for family in families)
-    splits = next((n for n in range(8, 1, -1) if n * tiles <= multiprocessors() and 2 * n <= lines), 1)
-    return Plan(rows, splits, (1,) * len(families))
+    plan = Plan(rows, 1, (1,) * len(families))
+    while plan.blocks(families) > max(multiprocessors(), len(families)):
+        plan = plan._replace(turns=plan.turns + 1)
+    if plan.turns > 1:
+        return plan
+    most_splits = max(1, min(8, min(family.lines for family in families) // 2))
+    plans = [plan._replace(splits=splits) for splits in range(1, most_splits + 1)]
+    plans = [one if whole_blocks else _sliced(one, families) for one in plans if _is_one_wave(one, families)]
+    # A cluster takes a microsecond longer to start and to end, so it must be needed.
+    work = sum(sum(family.tiles(rows, LINES)) * family.lines for family in families)
+    share = work / ((0.55 if rows <= FEW_ROWS else 0.75) * multiprocessors())
+    return min(plans, key=lambda one: max(share, *one.steps(families)), default=plan)
 
 
-def _slices(family: Family, share: float) -> int:
-    """The fewest that leave a block no more than its `share` of lines."""
-    possible = [n for n in (1, 2, 4, 8) if family.lines % n == 0]
-    return next((n for n in possible if family.lines * LINES // n <= share), possible[-1])
+def _is_one_wave(plan: Plan, families: Sequence[Family]) -> bool:
+    """Large clusters cannot use every multiprocessor."""
+    return plan.blocks(families) <= multiprocessors() * (1 if plan.splits <= 2 else 0.91)
+
+
+def _sliced(plan: Plan, families: Sequence[Family]) -> Plan:
+    """The longest blocks are halved while there are multiprocessors for them. Slices multiply the rows of a step."""
+    steps = plan.steps(families)
+    slices = tuple(2 * n if count == max(steps) else n for n, count in zip(plan.slices, steps, strict=True))
+    finer = plan._replace(slices=slices)
+    divides = all(f.lines % n == 0 and f.lines >= n * plan.splits for f, n in zip(families, slices, strict=True))
+    possible = divides and max(slices) <= min(8, TILE_ROWS // plan.rows)
+    return _sliced(finer, families) if possible and _is_one_wave(finer, families) else plan
 
 
 def _families(products: Sequence[Product]) -> tuple[list[Family], list[int]]:
@@ -119,27 +145,34 @@ def project_and_round(product: Product, ue8m0: bool) -> tuple[Array, QuantisedAc
 
 @partial(jax.jit, static_argnames=("ue8m0", "plan"))
 def _launch(families: Sequence[Family], ue8m0: bool | None, plan: Plan) -> tuple[list[list[Array]], list[Array]]:
-    sliced = list(zip(families, plan.slices, strict=True))
-    counts = [sum(family.tiles(plan.rows, LINES // slices)) for family, slices in sliced]
-    # Two blocks, or one and a neighbouring kernel's, share a multiprocessor. Three do if that spares a second wave.
-    room = SHARED_BYTES // (3 if 2 < sum(counts) * plan.splits / multiprocessors() <= 3 else 2)
-    shapes = [Shape(plan.rows, plan.splits, slices).filling(room, family) for family, slices in sliced]
+    shapes = [shape.filling(SHARED_BYTES, family) for shape, family in zip(plan.shapes(), families, strict=True)]
+    counts = list(map(Shape.blocks, shapes, families))
+    size = max(shape.offsets(family)[-1] for shape, family in zip(shapes, families, strict=True))
     out_type = [[ShapeDtypeStruct((f.x.shape[0], w.shape[0]), f.dtype) for w in f.weights] for f in families]
     rows, outputs = out_type[0][0].shape
     rounded = [ShapeDtypeStruct((rows, outputs), FP8), ShapeDtypeStruct((outputs // BLOCK, rows), jnp.float32)]
 
-    def streamed_matmul(families: Sequence[Family], outs: Sequence[Ref], rounded: Sequence[Ref], scratch: Ref) -> None:
+    def streamed_matmul(families: Any, sources: Any, outs: Sequence[Ref], rounded: Sequence[Ref], scratch: Ref) -> None:
         shared = simt.shared_address(scratch)
-        for i, (family, shape, out) in enumerate(zip(families, shapes, outs, strict=True)):
-            tile = lax.axis_index("block") - sum(counts[:i])
-            pl.when((tile >= 0) & (tile < counts[i]))(Block(family, shape, out, rounded, ue8m0, shared, tile).run)
+        start_barriers(shared + size)
+
+        def role(work: Callable[[Block], None], registers: int) -> None:
+            if plan.rows > SOME_ROWS:
+                plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
+            for i, (family, source, shape, out) in enumerate(zip(families, sources, shapes, outs, strict=True)):
+                index = lax.axis_index("block") - sum(counts[:i])
+                block = Block(family, source, shape, out, rounded, ue8m0, shared, shared + size, index)
+                pl.when((index >= 0) & (index < counts[i]))(partial(work, block))
+
+        lax.cond(lax.axis_index("warpgroup") < 2, partial(role, Block.multiply, 232), partial(role, Block.copy, 40))
 
     return launch(
         streamed_matmul,
         list(families),
+        [family.sources() for family in families],
         out_type=(out_type, [] if ue8m0 is None else rounded),
         blocks=sum(counts),
-        warpgroups=THREADS // simt.WARPGROUP,
+        warpgroups=3,
         cluster=plan.splits,
-        scratch_types=[plgpu.SMEM((max(map(Shape.shared_bytes, shapes, families)) // 4,), jnp.int32)],
+        scratch_types=[plgpu.SMEM(((size + BARRIER_BYTES) // 4,), jnp.int32)],
     )

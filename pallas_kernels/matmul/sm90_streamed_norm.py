@@ -21,6 +21,7 @@ WARPS = 8
 WIDTH = 8  # Inputs of a thread.
 TILE_BYTES = 8 * BLOCK
 SCALE_BYTES = 8 * 4  # Of a line.
+MEET = f"barrier.sync 8, {WARPS * WARP};"  # For the warps that multiply.
 
 
 def fits(normed: Normed) -> bool:
@@ -43,7 +44,6 @@ class NormedRows:
         return self.shared + line * TILE_BYTES, scales + line * SCALE_BYTES
 
     def load(self) -> None:
-        """Ahead of the weights, or these loads would queue behind them."""
         rows, inputs = self.normed.shape
         first = lax.min(simt.thread_id() * WIDTH, inputs - WIDTH)
         self.gains = lanes.load(self.normed.weight, first, WIDTH)
@@ -58,7 +58,7 @@ class NormedRows:
             squares = jnp.where(busy, reduce(lax.add, map(lax.square, values)), 0.0)
             place = sums + 4 * (WARPS * row + (thread >> 5))
             simt.store_shared(place, lanes.across(lax.add, squares, WARP), where=thread & WARP - 1 == 0)
-        simt.sync_block()
+        simt.ptx(MEET)
         tile, scales = self.line(thread >> 4)
         for row, values in enumerate(self.values):
             parts = (x for half in (0, 16) for x in simt.load_shared(sums + 4 * WARPS * row + half, *[jnp.float32] * 4))
@@ -67,3 +67,4 @@ class NormedRows:
             words, scale = lanes.quantise(values, BLOCK, self.normed.ue8m0)
             simt.store_shared(tile + row * BLOCK + (WIDTH * (thread & 15) ^ 16 * row), *words, where=busy)
             simt.store_shared(scales + 4 * row, scale, where=busy & (thread & 15 == 0))
+        simt.ptx("fence.proxy.async.shared::cta; " + MEET)

@@ -17,6 +17,7 @@ from pallas_kernels.matmul import sm80_fragments as fragments
 
 LINE = 128  # Bytes.
 DOTS = 32  # Registers for products under way.
+TOGETHER = 2  # Products that start at once, of weights that must be widened.
 _FENCE = "wgmma.fence.sync.aligned; "
 _WAIT = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; "
 
@@ -28,8 +29,8 @@ class Operands(NamedTuple):
     rows: Array
     scale: Array  # The weights': a float32, or four exponents.
     row_scales: Array  # From the thread's first row on.
-    own_line: Array  # Its first.
-    own_bytes: Array  # For `prmt`: its two of every eight, each followed by its sign.
+    own_line: Array  # The word with its first two weights.
+    own_bytes: Array  # For `prmt`: its two of a word, each followed by its sign.
     part: Array
 
 
@@ -43,7 +44,7 @@ class Step:
 
     def __call__(self, totals: Sequence[Array], operands: Operands) -> Sequence[Array]:
         n = self.n = len(totals)
-        text = ".reg .b32 t, u, v, e, w<64>, p<32>; .reg .b64 a, b; .reg .pred mine; "
+        text = ".reg .b32 t, u, v, e, w<32>, p<32>; .reg .b64 a, b; .reg .pred mine; "
         text += f".reg .f32 d<{4 * n * self.parts}>, s, s<{n}>, x<{n}>, y<{n}>; "
         text += "ld.shared.b32 e, [$scale]; " * isinstance(self.weights, Quantised)
         text += "mov.b32 s, e; " if isinstance(self.weights, Fp8Blocks) else "mov.f32 s, 1.0; "
@@ -95,21 +96,20 @@ class Step:
         return text
 
     def _widened(self) -> str:
-        """The weights become bfloat16 in registers, 16 inputs at a time, and are loaded two turns ahead."""
-
-        def load(k: int) -> str:
-            lines = (f"ld.shared.v4.b32 {_names('w', 2 * k + i, 4)}, [u+{8 * LINE * i}]; " for i in range(2))
-            return f"xor.b32 u, $own_line, {16 * k}; " + "".join(lines) if k < 8 else ""
-
-        text = load(0) + load(1)
+        """The weights become bfloat16 in registers. Some are multiplied while the next are widened."""
+        text = ""
         for k in range(8):
-            text += load(k + 2)
-            for i, word in enumerate((8 * k + place for place in (0, 4, 2, 6)), start=4 * k):
-                text += f"prmt.b32 t, w{word}, w{word + 1}, $own_bytes; " + fragments.fp8_pair(f"p{i}")
+            text += f"xor.b32 u, $own_line, {16 * k}; "
+            text += "".join(f"ld.shared.b32 w{4 * k + i}, [u+{i % 2 * 8 * LINE + i // 2 * 8}]; " for i in range(4))
+        for first in range(0, 8, TOGETHER):
+            for i in range(4 * first, 4 * (first + TOGETHER)):
+                text += f"prmt.b32 t, w{i}, 0, $own_bytes; " + fragments.fp8_pair(f"p{i}")
                 if isinstance(self.weights, Fp8SmallBlocks):
-                    text += f"bfe.u32 v, e, {k // 2 * 8}, 8; mul.lo.u32 v, v, 0x00800080; mul.rn.bf16x2 p{i}, p{i}, v; "
-            text += _descriptor("b", "$rows", k // 4 * self.second_half * LINE + k % 4 * 32) + _FENCE
-            text += f"{self._product('k16.f32.bf16.bf16', 0)}, {_names('p', k, 4)}, b, {min(k, 1)}, 1, 1, 0; "
+                    text += f"bfe.u32 v, e, {i // 8 * 8}, 8; mul.lo.u32 v, v, 0x00800080; mul.rn.bf16x2 p{i}, p{i}, v; "
+            text += _FENCE
+            for k in range(first, first + TOGETHER):
+                text += _descriptor("b", "$rows", k // 4 * self.second_half * LINE + k % 4 * 32)
+                text += f"{self._product('k16.f32.bf16.bf16', 0)}, {_names('p', k, 4)}, b, {min(k, 1)}, 1, 1, 0; "
         return text + _WAIT
 
 

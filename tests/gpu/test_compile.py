@@ -134,6 +134,8 @@ KERNELS = {
         "256 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 256, 1024, 4096),
         "groups": stacked.grouped_projection(8, 8, 8192, 4096),
         "groups in blocks of 32": stacked.grouped_projection(64, 8, 8192, 4096, "fp8_32"),
+        "512 rows in groups": stacked.grouped_projection(512, 8, 8192, 4096),
+        "512 rows in groups and blocks of 32": stacked.grouped_projection(512, 8, 8192, 4096, "fp8_32"),
     },
     "few_rows_matmul": {
         "other formats": stacked.projections(["f32", "int8", "fp8_channel"], 8, 1280, 5120),
@@ -152,10 +154,6 @@ KERNELS = {
     },
     "portable_matmul": {"AWQ": stacked.dense(AWQ, 1, 576, 7168)},
     "portable_routed_matmul": {"NVFP4": stacked.experts("nvfp4", 64, 256, 8, 6144, 2048)},
-    "unrounded_matmul": {
-        "blocks of 32": stacked.grouped_projection(512, 8, 8192, 4096, "fp8_32"),
-        "fp8": stacked.grouped_projection(512, 8, 8192, 4096),
-    },
     "scaled_matmul_kernel": {
         "128 rows": stacked.dense("fp8", 128, 576, 7168),
         "8192 rows": stacked.dense("fp8", 8192, 7168, 18432),

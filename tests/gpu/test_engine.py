@@ -125,7 +125,7 @@ CASES = {
     "glm-weight-only": Case(WEIGHT_ONLY, SPARSE - {"routed_matmul"} | {"matmul"}, Errors(0.03, 0.6, 0.05)),
     "v4-bfloat16-drafts": Case(unquantised(V4), SPARSE | STREAMS, Errors(0.045, 0.55, 0.09), drafts=2),
     # Here FP4 experts take the grouped kernel above 256 tokens, so that these cases reach all three of theirs.
-    "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul", "unrounded_matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
+    "v4-fp4": Case(V4, SPARSE | STREAMS | {"matmul"}, Errors(0.24, 1.4, 0.42), chunk=318),
     # Its index keys and queries are FP4, which moves the worst token's selection as far as a fault would.
     "v41-fp4": Case(
         V41,

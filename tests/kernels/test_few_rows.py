@@ -100,4 +100,4 @@ def test_the_grouped_product_of_a_step_with_drafts_lowers():
         return project([Product(x, weight, x.dtype, 2)], "gpu")
 
     rng = np.random.default_rng(0)
-    assert "unrounded_matmul" in lower_for_cuda(step, normal(rng, 80, 256), random_weights(rng, (256, 128), False)[0])
+    assert "streamed_matmul" in lower_for_cuda(step, normal(rng, 80, 256), random_weights(rng, (256, 128), False)[0])

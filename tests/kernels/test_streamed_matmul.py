@@ -10,7 +10,9 @@ from pallas_kernels.formats import FP8, Fp8SmallBlocks, QuantisedActivations
 from pallas_kernels.matmul import sm90_streamed
 from pallas_kernels.matmul.product import Normed, Product
 from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
+from pallas_kernels.matmul.sm90_streamed_block import Family
 from pallas_kernels.rows import Norm
+from tests.kernels import stacked
 from tests.kernels.backends import f64, lower_for_cuda, needs_gpu, only_on_hopper
 from tests.kernels.fused import assert_close, normal
 from tests.kernels.test_quantised_matmul import random_rows, random_weights
@@ -29,10 +31,18 @@ def fp8_weights(rng, shape, small_blocks):
 
 @only_on_hopper
 @pytest.mark.parametrize(
-    ("rows", "tile", "splits", "slices"),
-    [(1, 8, 1, 8), (7, 8, 1, 4), (13, 16, 1, 8), (16, 16, 1, 2), (3, 8, 2, 1), (21, 24, 3, 1), (100, 56, 7, 1)],
+    ("rows", "tile", "splits", "slices", "turns"),
+    [
+        (1, 8, 1, 8, 1),
+        (7, 8, 1, 4, 3),
+        (13, 16, 1, 8, 1),
+        (64, 64, 2, 2, 1),
+        (21, 24, 3, 1, 1),
+        (100, 56, 7, 1, 1),
+        (250, 128, 1, 1, 2),
+    ],
 )
-def test_every_way_to_share_out_the_work(rows, tile, splits, slices):
+def test_every_way_to_share_out_the_work(rows, tile, splits, slices, turns):
     rng = np.random.default_rng(rows)
     inputs = 5120
     rounded, exact_rounded = random_rows(rng, rows, inputs)
@@ -44,7 +54,7 @@ def test_every_way_to_share_out_the_work(rows, tile, splits, slices):
             cases.append((Product(x, weight, BF16), exact_x @ exact.T, 6e-3))
     weight = normal(rng, 132, inputs)
     cases.insert(1, (Product(plain, weight, jnp.float32), f64(plain) @ f64(weight).T, 1e-5))
-    plan = sm90_streamed.Plan(tile, splits, (slices,) * 5)
+    plan = sm90_streamed.Plan(tile, splits, (slices,) * 5, turns)
     found = sm90_streamed.project([product for product, _, _ in cases], plan)
     for result, (_, expected, most) in zip(found, cases, strict=True):
         assert_close(result, expected, most)
@@ -64,7 +74,7 @@ def test_rows_are_normed_and_rounded_on_the_way_in(rows, inputs, ue8m0):
 
 
 @only_on_hopper
-@pytest.mark.parametrize(("rows", "ue8m0"), [(1, True), (37, False)])
+@pytest.mark.parametrize(("rows", "ue8m0"), [(1, True), (37, False), (200, True)])
 def test_results_are_rounded_on_the_way_out(rows, ue8m0):
     rng = np.random.default_rng(rows)
     x = normal(rng, rows, 2 * 512)
@@ -94,6 +104,18 @@ def test_parts_add_up_to_the_product(backend, rows):
     weight = normal(rng, 96, 1792, dtype=np.float32)
     parts = project_in_parts(Product(x, weight, jnp.float32), backend)
     assert_close(f64(parts).sum(0), f64(x) @ f64(weight).T, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 40, 64, 200, 512])
+@pytest.mark.parametrize(("outputs", "inputs"), [(4, 128), (576, 7168), (4096, 8192), (5120, 640), (40960, 1024)])
+def test_plans_have_one_wave_and_no_idle_block(rows, outputs, inputs):
+    x, weight = stacked.activations("fp8", rows, inputs), stacked.matrices("fp8", outputs, inputs)
+    with dispatch.assume("h100"):
+        plan = sm90_streamed.choose_plan([Family(x, [weight], BF16, 1)])
+    tiles = -(-rows // plan.rows) * -(-outputs * plan.slices[0] // 128)
+    assert -(-tiles // plan.turns) * plan.splits <= 132
+    assert inputs % (128 * plan.slices[0]) == 0 and inputs >= 128 * plan.slices[0] * plan.splits
+    assert 1 in (plan.splits, plan.turns)
 
 
 def test_a_norm_needs_no_launch_of_its_own():
