@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
 from pallas_kernels import kda
+from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.two_level import Blocks
@@ -21,7 +22,8 @@ class Groups(NamedTuple):
     """The compression groups that a step completes, padded to a fixed number."""
 
     rows: Float[Array, "rows width"]
-    indices: Int[Array, "groups lookback"]  # Each group's rows, oldest first; -1 before the request's first token.
+    # Each group's rows, oldest first; -1 before the request's first token.
+    indices: Int[Array, "groups lookback"] | StackSlice
     last_token: Int[Array, " groups"]  # The token of this step that completes each; -1 pads.
     last_position: Int[Array, " groups"]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +18,7 @@ from dsa_jax.attention.snapshots import ChunkSnapshots
 from dsa_jax.kv_cache.specs import Cache, Paged, Recurrent, SlidingWindow
 from pallas_kernels import kda
 from pallas_kernels.common.paging import Pages
+from pallas_kernels.common.stacks import StackSlice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import IndexKeys, Plain, Stored
 from pallas_kernels.indexer import select
@@ -115,8 +117,8 @@ class PagedAttention(AttentionBackend):
         tokens, positions = self.per_step(("group ends", ratio), lambda: self._group_ends(ratio))
         _, recent = self._window_plan(cache)
         indices = self.per_step(("groups", ratio, kind.lookback, kind.block_rows), lambda: recent[tokens])
-        (source,), indices = self._slide(cache, rows, indices)
-        return Groups(source, indices, tokens, positions)
+        (source,), places = self._slide(cache, rows, indices)
+        return Groups(source, places, tokens, positions)
 
     def select(
         self, cache: Cache[Paged], q: Rows, weights: Float[Array, "tokens heads"], k: int
@@ -220,11 +222,25 @@ class PagedAttention(AttentionBackend):
     def _layer_pages(self, pages: Array) -> Array:
         return pages if self._repeat is None else pages + self._repeat * self.caches.pages
 
-    def _write_rows(self, cache: Cache, rows: Array) -> Array:
-        """The running layer's. Padding goes on writing to row 0, which kernels skip."""
+    def _write_rows(self, cache: Cache, rows: Array) -> Array | StackSlice:
+        """Padding goes on writing to row 0, which kernels skip."""
+        return self._layer_rows(cache, rows, first=1)
+
+    def _layer_rows(self, cache: Cache, planned: Array, first: int = 0) -> Array | StackSlice:
+        """The running layer's rows, from those `planned` for the step. Numbers under `first` are padding."""
         if self._repeat is None:
-            return rows
-        return jnp.where(rows == 0, 0, rows + self._repeat * self.caches.layer_rows(cache))
+            return planned
+        stride = self.caches.layer_rows(cache)
+
+        def in_layer(layer: Array) -> Array:
+            return jnp.where(planned < first, planned, planned + layer * stride)
+
+        if not self.batch.decode:
+            return in_layer(self._repeat)
+        # Made for all layers at once, or each repeat would begin with a launch for each plan.
+        key = "every layer's", id(planned), stride, cache.layers  # `planned` is kept too, so its id is not reused.
+        _, stack = self.per_step(key, lambda: (planned, jax.vmap(in_layer)(jnp.arange(cache.layers))))
+        return StackSlice(stack, self._repeat)
 
     def _visible(self, kind: Paged) -> Int[Array, " tokens"]:
         return self.per_step(("visible", kind.ratio), lambda: (self.queries.positions + 1) // kind.ratio)
@@ -248,25 +264,23 @@ class PagedAttention(AttentionBackend):
         def plan() -> tuple[Array, Array]:
             return self._own(recent), jnp.where(self.queries.positions >= 0, kind.lookback, 0)
 
-        indices, lengths = self.per_step(("window source", kind.lookback, kind.block_rows), plan)
-        (source,), indices = self._slide(cache, rows, indices)
+        planned, lengths = self.per_step(("window source", kind.lookback, kind.block_rows), plan)
+        (source,), indices = self._slide(cache, rows, planned)
         if not (unpack := self._unpack(kind)):
             return Source(source, kind.format, indices, lengths)
         used = self.per_step(("joined rows", kind.block_rows), lambda: self._slide_plan(cache).joined_rows())
         wide = unpack(source, kind.format, 1, used, np.array([len(used)], np.int32))
         return Source(wide, Plain(kind.format.dim, wide.dtype), indices, lengths)
 
-    def _slide(self, cache: Cache[SlidingWindow], rows: Rows, indices: Array) -> tuple[Stored, Array]:
+    def _slide(self, cache: Cache[SlidingWindow], rows: Rows, indices: Array) -> tuple[Stored, Array | StackSlice]:
         """Keeps `rows`. Returns an array to read from, and where the planned `indices` are in it."""
         layout = cache.kind.format
-        layer = 0 if self._repeat is None else self._repeat
         if self.batch.decode:
             write = self._write_rows(cache, self._window_plan(cache)[0])
             self.caches[cache] = rows.put(layout, self.caches[cache], write)
-            if self._repeat is not None:
-                indices = jnp.where(indices < 0, -1, indices + layer * self.caches.layer_rows(cache))
-            return self.caches[cache], indices
+            return self.caches[cache], self._layer_rows(cache, indices)
 
+        layer = 0 if self._repeat is None else self._repeat
         joined, self.caches[cache] = ring.slide(rows, layout, self.caches[cache], layer, self._slide_plan(cache))
         if self.snapshots and cache.kind.in_snapshots:
             self.snapshots.take(cache, layer, self.batch, joined)

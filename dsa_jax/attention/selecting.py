@@ -20,6 +20,7 @@ from dsa_jax.attention.selectors import Candidates, Mask, Selector, as_mask
 from dsa_jax.distributed import collectives
 from dsa_jax.kv_cache.specs import PAGE_SIZE, Cache, Paged, SlidingWindow
 from pallas_kernels.common.arrays import contract, pad_to
+from pallas_kernels.common.stacks import read
 from pallas_kernels.formats import IndexKeys, Stored, as_values, take
 from pallas_kernels.rows import Rotate, Rows
 from pallas_kernels.scaled_rows import Fp4Keys
@@ -166,7 +167,7 @@ class SelectorAttention(PagedAttention):
         window = None
         if recent is not None:
             assert recent.indices is not None
-            own = replace(recent, indices=tile.of(recent.indices), lengths=tile.of(recent.lengths))
+            own = replace(recent, indices=tile.of(read(recent.indices)), lengths=tile.of(recent.lengths))
             window = own.read(jnp.arange(own.slots))
 
         def over(mask: Mask) -> tuple[Array, Array]:

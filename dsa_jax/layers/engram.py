@@ -133,6 +133,6 @@ class Engram(nnx.Module):
 
     def _rows(self, state: AttentionBackend) -> Int[Array, "tokens rows"]:
         recent = state.group(self.recent_ids, Rows(state.tokens[:, None], "xla"), 1)
-        places = recent.indices[:, ::-1]
+        places = read(recent.indices)[:, ::-1]
         ids = jnp.where(places < 0, self.config.pad_token_id, recent.rows[places, 0])
         return table_rows(self.token_keys.get_value().at[ids].get(mode="clip"), self.config)

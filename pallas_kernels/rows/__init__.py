@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.implementations import FusedOp, Implementation
+from pallas_kernels.common.stacks import StackSlice, read
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, IndexKeys, QuantisedActivations, Stored, put
 from pallas_kernels.rows import sm80
@@ -67,9 +68,9 @@ class Rows:
         codes, scales = format.encode(self._unfused())
         return codes, scales * weights
 
-    def put(self, format: Format, stored: Stored, rows: Int[Array, " tokens"]) -> Stored:
+    def put(self, format: Format, stored: Stored, rows: Int[Array, " tokens"] | StackSlice) -> Stored:
         """`formats.put` of the encoded vectors, where row 0 is the spare one."""
-        return self._fused(format, into=(stored, rows)) or put(stored, rows, format.encode(self._unfused()))
+        return self._fused(format, into=(stored, rows)) or put(stored, read(rows), format.encode(self._unfused()))
 
     def _fused(self, target: Target, **options: Any) -> Stored | None:
         chain = self.start, self.steps, self.spec, target

@@ -64,14 +64,15 @@ class Pool:
     """
 
     rows: Float[Array, "rows 2*spans*dim"]
-    indices: Int[Array, "groups lookback"]
+    indices: Int[Array, "groups lookback"] | StackSlice
     spans: int = _static()
     dtype: DTypeLike = _static()
 
     def __call__(self) -> Float[Array, "groups dim"]:
-        rows = self.rows[jnp.maximum(self.indices, 0)].reshape(*self.indices.shape, 2, self.spans, -1)
+        indices = read(self.indices)
+        rows = self.rows[jnp.maximum(indices, 0)].reshape(*indices.shape, 2, self.spans, -1)
         rows = jnp.concatenate([share[..., i, :] for i, share in enumerate(jnp.split(rows, self.spans, 1))], axis=1)
-        real = self.indices[..., None] >= 0
+        real = indices[..., None] >= 0
         weights = jax.nn.softmax(jnp.where(real, rows[:, :, 1], MASKED), axis=1)
         return (jnp.where(real, rows[:, :, 0], 0) * weights).sum(1).astype(self.dtype)
 

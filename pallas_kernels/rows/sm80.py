@@ -139,7 +139,8 @@ class _Thread:
 
     def _pool(self, pool: Pool) -> Values:
         """A softmax that is brought up to date a few rows at a time."""
-        lookback = pool.indices.shape[1]
+        indices: Ref = pool.indices
+        lookback = indices.shape[1]
         dim = self.lanes.count * self.width
         at_once = math.gcd(lookback, POOL_AT_ONCE)
 
@@ -148,7 +149,7 @@ class _Thread:
             gates = []
             for i in range(at_once):
                 place = turn * at_once + i
-                index = pool.indices[self.token, place]
+                index = indices[self.token, place]
                 span = lax.div(place, lookback // pool.spans)
                 row = pool.rows.at[jnp.maximum(index, 0)]
                 real = index >= 0

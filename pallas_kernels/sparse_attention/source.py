@@ -1,6 +1,7 @@
 """The rows that attention reads, and its sink."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Source:
 
     rows: Array
     format: Format = field(metadata={"static": True})
-    indices: Int[Array, "tokens slots"] | None
+    indices: Any  # [tokens, slots], as an array or a `StackSlice`; or None.
     lengths: Int[Array, " tokens"]
     pages: Pages | None = None
 
@@ -42,7 +43,9 @@ class Source:
 
     def read(self, slots: Int[Array, " n"]) -> tuple[Float[Array, "tokens n dim"], Bool[Array, "tokens n"]]:
         """Each token's rows in `slots`, and which are real."""
-        entries = slots[None] if self.indices is None else self.indices.at[:, slots].get(mode="fill", fill_value=-1)
+        entries = slots[None]
+        if self.indices is not None:
+            entries = read(self.indices).at[:, slots].get(mode="fill", fill_value=-1)
         real = (slots < self.lengths[:, None]) & (entries >= 0) & (entries < self.entries)
         rows = jnp.where(real, self.pages.rows(entries) if self.pages else entries, 0)
         # Padding may point at NaN, which a zero weight would not cancel.

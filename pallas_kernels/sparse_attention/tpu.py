@@ -19,7 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.common import tpu
 from pallas_kernels.common.arrays import LANES, map_tiles, pad_to, round_up
-from pallas_kernels.common.stacks import Weight
+from pallas_kernels.common.stacks import Weight, read
 from pallas_kernels.common.tpu import Ref, iota, span
 from pallas_kernels.formats import FP8, Plain, TpuFp8Rows
 from pallas_kernels.sparse_attention.source import Source, sink_logits
@@ -199,6 +199,6 @@ def attend(
             interpret=interpret,
         )
 
-    fields = [(s.indices, (jnp.clip(s.lengths, 0, s.slots), s.pages and s.pages.requests)) for s in sources]
+    fields = [(read(s.indices), (jnp.clip(s.lengths, 0, s.slots), s.pages and s.pages.requests)) for s in sources]
     out = map_tiles(tile, (pad_to(pad_to(q.astype(dtype), heads, 1), dim, 2), fields), tpu.MOST_TOKENS)
     return out[:, : q.shape[1], :value_dim].astype(q.dtype)

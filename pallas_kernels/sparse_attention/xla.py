@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.arrays import contract, map_tiles, pad_to, scan_tiles
-from pallas_kernels.common.stacks import Weight
+from pallas_kernels.common.stacks import Weight, read
 from pallas_kernels.sparse_attention.source import Source, sink_logits
 
 BLOCK = 512
@@ -60,7 +60,7 @@ def attend_with_lse(
         out, peak, total = carry
         return (out / total).astype(q.dtype), (peak + jnp.log(total))[..., 0]
 
-    fields = [(source.indices, source.lengths, source.pages and source.pages.requests) for source in sources]
+    fields = [(read(source.indices), source.lengths, source.pages and source.pages.requests) for source in sources]
     return map_tiles(tile, (q, fields), _tile_tokens(q))
 
 
