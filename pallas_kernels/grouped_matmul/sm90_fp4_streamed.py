@@ -1,4 +1,4 @@
-"""Both products of FP4 experts, with the `Gate` between them, where each has tens of rows.
+"""Both products of FP4 experts, with the `Gate` between them, where each has up to tens of rows.
 
 The weights are the tensor cores' first operand, so they become FP8 in registers, against their output's largest scale.
 They come in two parts, which in the first product are the gate and the other factor. One warp copies the weights, one
@@ -37,6 +37,7 @@ from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.sm90_ring import Matrices, Ring
 
 FEWEST_ROWS = 8  # Of an expert, on average.
+FEWEST_WAVES = 4  # Of the first product's items, with which any number of rows is enough.
 MOST_ROWS = 120
 NARROW = Shape(4, range(8, 65, 8), 4, 5)
 WIDE = Shape(2, range(16, 129, 16), 5, 6)
@@ -46,9 +47,13 @@ DRAINERS = 2  # Warps.
 
 
 def is_faster(x: Array | QuantisedActivations, chosen: Array, first: Any, gate: Gate | None, second: Any) -> bool:
-    """With fewer rows the sort costs more than it saves. With more, reading each row's scales takes too long."""
-    both_fp4 = isinstance(first, MxFp4) and isinstance(second, MxFp4)
-    return gate is not None and both_fp4 and FEWEST_ROWS < chosen.size / first.shape[0] <= MOST_ROWS
+    """With little work the sort costs more than it saves. With many rows, reading each one's scales takes too long."""
+    if gate is None or not (isinstance(first, MxFp4) and isinstance(second, MxFp4)):
+        return False
+    experts, _, width = second.shape
+    items = min(chosen.size, experts) * (width // BLOCK)
+    enough = chosen.size > FEWEST_ROWS * experts or items >= FEWEST_WAVES * multiprocessors()
+    return enough and chosen.size <= MOST_ROWS * experts
 
 
 def unsupported_reason(x: QuantisedActivations, chosen: Array, first: MxFp4, _: Gate, second: MxFp4) -> str | None:

@@ -3,7 +3,6 @@
 This file shares out the work, so that every multiprocessor has some. `sm90_streamed_block` does it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,8 +28,7 @@ SOME_ROWS = 64  # Up to here any matrix's time goes on reading it.
 TILE_ROWS = 128
 MOST_ROWS = 512
 NARROW = 1536  # Outputs, which the large kernel's tiles would leave to a few multiprocessors.
-LARGE = 2**24  # Weights, which fill the GPU in the large kernel too.
-LARGE_ROWS = 64
+USUAL_GROUP, LARGEST_GROUP = 16, 18  # Of multiprocessors.
 SHARED_BYTES = 224 * 1024
 
 
@@ -60,11 +58,8 @@ def _is_faster(product: Product) -> bool:
     rows = product.x.shape[0]
     outputs = product.weight.shape[0]
     if isinstance(product.weight, Fp8Blocks | Fp8SmallBlocks):
-        if not isinstance(product.x, QuantisedActivations):
-            return rows <= (MOST_ROWS if product.groups > 1 else SOME_ROWS)
-        if math.prod(product.weight.shape) > LARGE:
-            return rows <= LARGE_ROWS
-        return rows <= (MOST_ROWS if outputs <= NARROW else SOME_ROWS)
+        no_other = outputs <= NARROW if isinstance(product.x, QuantisedActivations) else product.groups > 1
+        return rows <= (MOST_ROWS if no_other else SOME_ROWS)
     if isinstance(product.weight, Quantised) or product.weight.dtype != jnp.bfloat16:
         return False
     # Float32 results are those of narrow matrices and of a model's head.
@@ -100,8 +95,10 @@ def choose_plan(families: Sequence[Family], whole_blocks: bool = False) -> Plan:
 
 
 def _is_one_wave(plan: Plan, families: Sequence[Family]) -> bool:
-    """Large clusters cannot use every multiprocessor."""
-    return plan.blocks(families) <= multiprocessors() * (1 if plan.splits <= 2 else 0.91)
+    """A cluster lies within a group of multiprocessors, and those differ in size. Only pairs can use all of them."""
+    if plan.splits <= 2:
+        return plan.blocks(families) <= multiprocessors()
+    return plan.blocks(families) <= multiprocessors() // LARGEST_GROUP * (USUAL_GROUP - USUAL_GROUP % plan.splits)
 
 
 def _sliced(plan: Plan, families: Sequence[Family]) -> Plan:

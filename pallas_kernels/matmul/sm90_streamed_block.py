@@ -26,7 +26,7 @@ from pallas_kernels.matmul import sm90_ring as ring
 from pallas_kernels.matmul import sm90_streamed_norm
 from pallas_kernels.matmul.product import Normed
 from pallas_kernels.matmul.sm90_streamed_norm import MEET, WARPS, NormedRows
-from pallas_kernels.matmul.sm90_streamed_sums import LINE, Operands, Step
+from pallas_kernels.matmul.sm90_streamed_sums import FIRST_TURN, LINE, Operands, Step, start_turns
 
 LINES = 128
 MOST_STAGES = 6
@@ -267,6 +267,8 @@ class Block:
             _copy_word(x.scales, 4 * ((line + own) * x.shape[0] + row), target + 4 * word, wanted)
 
     def multiply(self) -> None:
+        self.warpgroup = lax.axis_index("warpgroup")
+        start_turns(self.warpgroup)
         self.normed = NormedRows(self.family.x, self.shared) if isinstance(self.family.x, Normed) else None
         if self.normed:
             self.normed.load()
@@ -284,7 +286,7 @@ class Block:
         rows, row_scales = tiles + WEIGHT_BYTES, scales + 4 * WARPS
         if self.normed:
             rows, row_scales = self.normed.line((self.first + i) * shape.slices)
-        warpgroup = lax.axis_index("warpgroup")
+        warpgroup = self.warpgroup
         own = lax.div(self._own_line(), shape.outputs)
         quad = self.thread & 3
         parts = max(1, shape.slices // 2)
@@ -296,6 +298,8 @@ class Block:
             own_line=tiles + simt.swizzled_offset(self._own_line(), 0, LINE) + 2 * (quad & 2),
             own_bytes=0x9180 + 0x2222 * (quad & 1),
             part=own & parts - 1,
+            turn=FIRST_TURN + warpgroup,
+            next_turn=FIRST_TURN + 1 - warpgroup,
         )
         rounded = isinstance(self.family.x, QuantisedActivations | Normed)
         turn.wait_until_full()

@@ -19,11 +19,14 @@ LINE = 128  # Bytes.
 DOTS = 32  # Registers for products under way.
 TOGETHER = 2  # Products that start at once, of weights that must be widened.
 _FENCE = "wgmma.fence.sync.aligned; "
-_WAIT = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; "
+_COMMIT = "wgmma.commit_group.sync.aligned; "
+_WAIT = "wgmma.wait_group.sync.aligned 0; "
+FIRST_TURN = 9  # The barriers by which the two warpgroups take turns at the tensor cores.
+TURN_ROWS = 32
 
 
 class Operands(NamedTuple):
-    """Shared addresses, but for the last two."""
+    """Shared addresses, as far as `own_line`."""
 
     weights: Array  # Swizzled tiles of lines, in units of 16 bytes.
     rows: Array
@@ -32,6 +35,8 @@ class Operands(NamedTuple):
     own_line: Array  # The word with its first two weights.
     own_bytes: Array  # For `prmt`: its two of a word, each followed by its sign.
     part: Array
+    turn: Array  # The warpgroup's barrier.
+    next_turn: Array
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Step:
             text += self._widened() + self._keep(0)
         else:
             text += _FENCE + "".join(self._start(0, quarter, quarter > 0) for quarter in range(4))
-            text += _WAIT + self._keep(0)
+            text += _COMMIT + _WAIT + self._keep(0)
         for i in range(n):
             scale = f"s{i // 4 * 2 + i % 2}" if self.rounded else "s"
             text += f"fma.rn.f32 $out{i}, {sums}{i}, {scale}, $totals{i}; "
@@ -89,14 +94,18 @@ class Step:
         text = ""
         for first in range(0, 4, together):
             some = range(first, first + together)
-            text += _FENCE + "".join(self._start(j, j, False) for j in some) + _WAIT
+            text += _FENCE + "".join(self._start(j, j, False) for j in some) + _COMMIT + _WAIT
             for j in some:
                 text += self._keep(j) + f"bfe.u32 t, e, {8 * j}, 8; shl.b32 t, t, 23; mov.b32 s, t; "
                 text += "".join(f"fma.rn.f32 x{i}, y{i}, s, {f'x{i}' if j else 0.0}; " for i in range(self.n))
         return text
 
     def _widened(self) -> str:
-        """The weights become bfloat16 in registers. Some are multiplied while the next are widened."""
+        """The weights become bfloat16 in registers. Some are multiplied while the next are widened.
+
+        With many rows the warpgroups take turns, or both would leave the tensor cores idle at the same time.
+        """
+        in_turn = self.rows >= TURN_ROWS
         text = ""
         for k in range(8):
             text += f"xor.b32 u, $own_line, {16 * k}; "
@@ -106,11 +115,16 @@ class Step:
                 text += f"prmt.b32 t, w{i}, 0, $own_bytes; " + fragments.fp8_pair(f"p{i}")
                 if isinstance(self.weights, Fp8SmallBlocks):
                     text += f"bfe.u32 v, e, {i // 8 * 8}, 8; mul.lo.u32 v, v, 0x00800080; mul.rn.bf16x2 p{i}, p{i}, v; "
-            text += _FENCE
+            text += "bar.sync $turn, 256; " * (in_turn and first == 0) + _FENCE
             for k in range(first, first + TOGETHER):
                 text += _descriptor("b", "$rows", k // 4 * self.second_half * LINE + k % 4 * 32)
                 text += f"{self._product('k16.f32.bf16.bf16', 0)}, {_names('p', k, 4)}, b, {min(k, 1)}, 1, 1, 0; "
-        return text + _WAIT
+        return text + _COMMIT + "bar.arrive $next_turn, 256; " * in_turn + _WAIT
+
+
+def start_turns(warpgroup: Array) -> None:
+    """The second warpgroup gives the first its turn."""
+    simt.ptx(f"@$0 bar.arrive {FIRST_TURN}, 256;", warpgroup == 1)
 
 
 def _descriptor(name: str, tile: str, offset: int) -> str:
