@@ -36,6 +36,7 @@ def fp8_weights(rng, shape, small_blocks):
         (1, 8, 1, 8, 1),
         (7, 8, 1, 4, 3),
         (13, 16, 1, 8, 1),
+        (30, 32, 2, 4, 1),
         (64, 64, 2, 2, 1),
         (21, 24, 3, 1, 1),
         (100, 56, 7, 1, 1),
@@ -107,7 +108,7 @@ def test_parts_add_up_to_the_product(backend, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 40, 64, 200, 512])
-@pytest.mark.parametrize(("outputs", "inputs"), [(4, 128), (576, 7168), (4096, 8192), (5120, 640), (40960, 1024)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(4, 128), (576, 7168), (5120, 640), (5120, 8192), (40960, 1024)])
 def test_plans_have_one_wave_and_no_idle_block(rows, outputs, inputs):
     x, weight = stacked.activations("fp8", rows, inputs), stacked.matrices("fp8", outputs, inputs)
     with dispatch.assume("h100"):
@@ -116,6 +117,7 @@ def test_plans_have_one_wave_and_no_idle_block(rows, outputs, inputs):
     assert -(-tiles // plan.turns) * plan.splits <= 132
     assert inputs % (128 * plan.slices[0]) == 0 and inputs >= 128 * plan.slices[0] * plan.splits
     assert 1 in (plan.splits, plan.turns)
+    assert plan.splits != 3 or tiles < 40  # On an H200, 40 such clusters took two waves.
 
 
 def test_a_norm_needs_no_launch_of_its_own():
