@@ -9,7 +9,7 @@ from jax import Array
 from pallas_kernels.common.arrays import pad_to, round_up
 from pallas_kernels.common.implementations import FusedOp, Implementation, Op
 from pallas_kernels.rows import Rows
-from pallas_kernels.sparse_attention import reference, sm80, sm90, sm90_backward, sm90_pipelined, tpu, xla
+from pallas_kernels.sparse_attention import reference, sm80, sm90, sm90_backward, sm90_rotating, tpu, xla
 from pallas_kernels.sparse_attention.source import Source
 
 
@@ -38,7 +38,7 @@ def _on_tpu(*args: Any, interpret: bool) -> tuple[Array, Array]:
 
 ATTEND = Op(
     "sparse_attention",
-    Implementation("sm90", sm90_pipelined.attend, when=sm90_pipelined.suits),
+    Implementation("sm90", sm90_rotating.attend, when=sm90_rotating.suits),
     Implementation("sm80", sm80.attend, when=_portable_is_faster),
     Implementation("sm90", sm90.attend, sm90.unsupported_reason, interpretable=True),
     Implementation("sm80", sm80.attend, sm90.unsupported_reason),
@@ -48,7 +48,7 @@ ATTEND = Op(
 )
 # With the queries' norm and RoPE, and the result's RoPE.
 ATTEND_ROTATED = FusedOp(
-    "sparse_attention", Implementation("sm90", sm90_pipelined.attend_rotated, when=sm90_pipelined.suits_rotated)
+    "sparse_attention", Implementation("sm90", sm90_rotating.attend_rotated, when=sm90_rotating.suits_rotated)
 )
 ATTEND_WITH_LSE = Op(
     "sparse_attention",

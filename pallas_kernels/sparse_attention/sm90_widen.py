@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import fp4, simt
+from pallas_kernels.common import fp4, mma, simt
 from pallas_kernels.common.simt import Ref
-from pallas_kernels.formats import Format, Fp8Rows
+from pallas_kernels.formats import Format, Fp8Rows, Plain
 from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
+from pallas_kernels.sparse_attention.source import Source
 
 SHRINK_BITS = 64
 SHRINK = 2.0**-SHRINK_BITS
@@ -32,6 +33,11 @@ def can_widen(layout: Format) -> bool:
         case MxFp8Rows() | Fp4Rows():
             return layout.dim == 512  # Narrower rows are not aligned to 16 bytes.
     return False
+
+
+def is_shrunk(sources: Sequence[Source]) -> bool:
+    """Whether rows are widened to their values times `SHRINK`, which is quicker."""
+    return not any(isinstance(source.format, Plain) for source in sources)
 
 
 def pieces(layout: Format) -> list[Piece]:
@@ -77,9 +83,55 @@ def widen(layout: Format, loaded: Sequence[Array], chunk: Array, group: int, shr
     if 64 * group < layout.fp8_dim:
         block = 64 * group // layout.block
         return _run(_from_e4m3(shrunk), *values, loaded[block // 4 - 2], _both_halves(block % 4))
-    rope = loaded[2 * group : 2 * group + 4]
+    return _from_bfloat16(loaded[2 * group : 2 * group + 4], shrunk)
+
+
+def load_sixteen(pool: Ref, layout: Format, row: Array, which: Array) -> list[Array]:
+    """The words of channels `16 * which` on, and then their scale if they have one. A negative row is zeros."""
+    scale: Array | None
+    match layout:
+        case Fp8Rows():
+            first = 16 * (which + jnp.maximum(which - layout.fp8_dim // 16, 0))
+            loads = ["@real ld.global.nc.v2.b32"] * 2 + ["@wide ld.global.nc.v2.b32"] * (layout.rope_dim // 32)
+            scale = layout.scales_offset + lax.div(which, layout.block // 16)
+        case MxFp8Rows():
+            first, loads, scale = 16 * which, ["@real ld.global.nc.v4.b32"], layout.dim + (which >> 1)
+        case Fp4Rows():
+            first, loads, scale = 8 * which, ["@real ld.global.nc.v2.b32"], layout.dim // 2 + which
+        case _:
+            first, loads, scale = 32 * which, ["@real ld.global.nc.v4.b32"] * 2, None
+    text = ".reg .b64 at; .reg .pred real, wide; setp.ge.s32 real, $row, 0; and.pred wide, real, $is_last; "
+    address = f"mad.wide.s32 at, $row, {pool.shape[1] * pool.dtype.itemsize}, at; "
+    text += f"mad.wide.u32 at, $first, 1, $pool; {address}"
+    count = 0
+    for load in loads:
+        words = 4 if "v4" in load else 2
+        text += f"{load} {mma.vector(mma.names('$out', words, count))}, [at+{4 * count}]; "
+        count += words
+    if scale is not None:
+        text += f"mad.wide.u32 at, $scale, 1, $pool; {address} @real ld.global.nc.u8 $out{count}, [at];"
+        count += 1
+    zeros = "".join(f"mov.b32 $out{i}, 0; " for i in range(count))
+    operands = {"pool": pool, "row": row, "first": first, "scale": 0 if scale is None else scale}
+    return list(simt.named_ptx(zeros + text, (jnp.int32,) * count, is_last=which >= layout.dim // 16 - 4, **operands))
+
+
+def widen_sixteen(layout: Format, loaded: Sequence[Array], is_last: bool, shrunk: bool) -> list[Array]:
+    """Eight words, from those of `load_sixteen`. `is_last` says whether they are among the last 64 channels."""
+
+    def half(i: int) -> Sequence[Array]:
+        if isinstance(layout, Plain) or (isinstance(layout, Fp8Rows) and layout.rope_dim and is_last):
+            return _from_bfloat16(loaded[4 * i : 4 * i + 4], shrunk)
+        if isinstance(layout, Fp4Rows):
+            return _run(_from_e2m1(shrunk), loaded[i], loaded[-1], _both_halves(0))
+        return _run(_from_e4m3(shrunk), *loaded[2 * i : 2 * i + 2], loaded[-1], _both_halves(0))
+
+    return [*half(0), *half(1)]
+
+
+def _from_bfloat16(words: Sequence[Array], shrunk: bool) -> Sequence[Array]:
     moves = "".join(f"mov.b32 {x}, ${4 + i}; " for i, x in enumerate(PAIRS))
-    return _run(moves + _times(PAIRS, -SHRINK_BITS), *rope) if shrunk else rope
+    return _run(moves + _times(PAIRS, -SHRINK_BITS), *words) if shrunk else words
 
 
 def _run(text: str, *operands: Array | int) -> Sequence[Array]:

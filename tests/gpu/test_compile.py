@@ -215,8 +215,14 @@ KERNELS = {
     "sparse_attention_pipelined": {
         "V4-Flash": attention(8192, 64, V4_ROWS, 64, 512, unpacked=True),
         "V4-Flash drafts": attention(256, 64, V4_ROWS, 64, 512),
-        "V4-Flash C128 8 heads": attention(1, 8, V4_ROWS, 2, None),
-        "V4-Pro 32 heads": attention(64, 32, Plain(512, BF16), 64, 1024),
+        "V4-Flash C128 in splits": attention(24, 64, V4_ROWS, 2, None),
+        "V4-Pro 32 heads in pairs": attention(64, 32, Plain(512, BF16), 64, 1024),
+        "V4-Pro with a last round in pairs": attention(200, 128, V4_ROWS, 64, 1024),
+    },
+    "sparse_attention_spread": {
+        "V4-Flash": attention(1, 64, V4_ROWS, 64, 512),
+        "V4-Flash C128 8 heads": attention(4, 8, V4_ROWS, 2, None),
+        "V4-Pro 32 heads": attention(1, 32, Plain(512, BF16), 64, 1024),
     },
     "sparse_attention_kernel": {
         "V3.2": attention(64, 128, V32_ROWS, 256, 2048),

@@ -1,14 +1,48 @@
+from itertools import product
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels import dispatch
 from pallas_kernels.common.paging import Pages
-from pallas_kernels.formats import Fp8Rows
+from pallas_kernels.formats import Fp8Rows, Plain
 from pallas_kernels.rows import Norm, Rotate, Rows
+from pallas_kernels.scaled_rows import Fp4Rows, MxFp8Rows
 from pallas_kernels.sparse_attention import Source, attend
-from tests.kernels.backends import f64, needs_gpu
-from tests.kernels.test_sparse_attention import BF16, assert_close, attention_of
+from pallas_kernels.sparse_attention.sm90_pipelined.items import Items
+from tests.kernels.backends import GPU, f64, needs_gpu
+from tests.kernels.test_sparse_attention import BF16, assert_close, attention_of, check_indexed, check_two_sources
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "whole", "shares"),
+    [(20, 64, 0, 6), (64, 64, 0, 2), (100, 64, 100, 1), (200, 128, 198, 2), (50, 130, 44, 2), (8192, 64, 8192, 1)],
+)
+def test_items_cover_every_share_once(tokens, heads, whole, shares):
+    """Tokens after the first `whole` have `shares`. A pair's items are neighbours, like a cluster's blocks."""
+    items = Items.of(tokens, heads, steps=10, multiprocessors=132)
+    index = np.arange(len(items), dtype=np.int32)
+    token, first_head, split = map(np.asarray, items[index])
+    heads_of_tokens = product(range(tokens), range(0, heads, 64))
+    expected = [(t, head, share) for t, head in heads_of_tokens for share in range(1 if t < whole else shares)]
+    assert sorted(zip(token, first_head, split, strict=True)) == expected
+    if shares == 2:
+        assert (items.is_paired(index) == (token >= whole)).all()
+        assert (split == np.where(token >= whole, index % 2, 0)).all()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "layout", [Plain(512, BF16), Fp8Rows(512, 64, 64), Fp8Rows(512, 0, 128), MxFp8Rows(512), Fp4Rows(512)], ids=str
+)
+def test_few_tokens_in_every_row_format(layout):
+    check_two_sources(GPU, layout, 3, selected=True)
+
+
+@needs_gpu
+def test_few_tokens_with_more_rows_than_a_step():
+    check_indexed(GPU, 3, 8, 512, 2000, with_sink=False)
 
 
 def turned(x, angles):
@@ -17,7 +51,10 @@ def turned(x, angles):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("tokens", "heads", "normed"), [(3, 20, True), (70, 72, True), (100, 64, False)])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "normed"),
+    [(1, 64, True), (2, 20, True), (3, 16, False), (20, 64, True), (50, 64, True), (70, 72, True), (100, 64, False)],
+)
 def test_the_queries_norm_and_both_rotations(tokens, heads, normed):
     """Heads differ in size, and RoPE's channels are large enough to matter."""
     rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ A warp has 16 rows of a tile. Each lane looks one of them up, and eight lanes co
 quantised row lands as it is in the first of its own columns, and is widened in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
@@ -92,11 +92,6 @@ def _stage(source: Source, rows: Array, ring: Ring) -> None:
         simt.ptx("cp.async.commit_group;")
 
 
-def is_shrunk(sources: Sequence[Source]) -> bool:
-    """Whether tiles hold their rows times `SHRINK`, which makes widening quicker."""
-    return not any(isinstance(source.format, Plain) for source in sources)
-
-
 def _claim(ring: Ring, rows: Array, is_last: Array | bool) -> None:
     ring.wait(smem.FREE)
     text = (
@@ -107,12 +102,22 @@ def _claim(ring: Ring, rows: Array, is_last: Array | bool) -> None:
     smem.arrive(ring.note(smem.FILLED))
 
 
-def _widen(layout: Format, rows: Array, ring: Ring, shrunk: bool, batches: Sequence[Sequence[int]]) -> None:
+def _widen(
+    layout: Format,
+    rows: Array,
+    ring: Ring,
+    shrunk: bool,
+    batches: Sequence[Sequence[int]],
+    meanwhile: Callable[[], None],
+) -> None:
+    """`meanwhile` runs once the first rows have come."""
     (odd_rows,) = simt.ptx("vote.sync.ballot.b32 $0, $1, -1;", rows & 1 == 1, out=(jnp.int32,))
     for turn in TURNS:
         is_odd = odd_rows >> (lane() >> 3) >> 4 * turn & 1
         simt.ptx(f"cp.async.wait_group {TURNS[-1] - turn};")
         loaded = _load_staged(layout, _staging(ring.tile, turn), layout.row_bytes % 16 * is_odd)
+        if turn == 0:
+            meanwhile()
         for columns in batches:
             words = [sm90_widen.widen(layout, loaded, lane() & 7, column, shrunk) for column in columns]
             # The compiler moves nothing past this. It would make each store's words in the last one's registers.
@@ -136,6 +141,16 @@ class Filler:
         else:
             _stage(source, rows, ring)
 
+    def prefetch_rows(self, rows: Array, where: Array, n: int) -> None:
+        """Two lanes have each row, and take its lines in turn."""
+        pool: Ref = self.sources[n].rows
+        row_bytes = pool.shape[1] * pool.dtype.itemsize
+        text = f".reg .b64 start, at; .reg .b32 byte; mad.wide.u32 start, $1, {row_bytes}, $0; "
+        for first in range(0, row_bytes, 256):
+            text += f"add.s32 byte, $2, {first}; min.s32 byte, byte, {row_bytes - 1}; "
+            text += "mad.wide.u32 at, byte, 1, start; @$3 prefetch.global.L2 [at]; "
+        simt.ptx(text, pool, rows, 8 * (lane() & 16), where & (rows >= 0))
+
     def step(self, lookup: Lookup, last: Array, step: Array, carry: tuple[Array, Array, Ring]) -> tuple:
         rows, entries, ring = carry
         next_rows = lookup.start_row(step + 1, entries)
@@ -145,9 +160,16 @@ class Filler:
         formats = [source.format for source in self.sources]
         quantised = dict.fromkeys(one for one in formats if not isinstance(one, Plain))
         batches = PAIRS if len(quantised) > 1 else BATCHES
+
+        def look_ahead() -> None:
+            """A chunk's tokens find their rows in the L2 cache, but a decode step's would wait for memory."""
+            if self.items.are_few and len(quantised) == 1:  # Two formats leave it no register.
+                lookup.in_source(step + 1, partial(self.prefetch_rows, next_rows(), step < last))
+
+        widen = partial(_widen, rows=rows, ring=ring, shrunk=sm90_widen.is_shrunk(self.sources), batches=batches)
         for layout in quantised:
             is_next = reduce(or_, (lookup.source_at(step) == n for n, one in enumerate(formats) if one == layout))
-            pl.when(is_next)(partial(_widen, layout, rows, ring, is_shrunk(self.sources), batches))
+            pl.when(is_next)(partial(widen, layout, meanwhile=look_ahead))
         return next_rows(), entries, ring.next()
 
     def prefetch(self, token: Array) -> None:
@@ -162,6 +184,8 @@ class Filler:
         token, first_head, split = items[index]
         lookup = Lookup(self.sources, token, _own_row())
         each = lax.div(lookup.steps + items.splits - 1, items.splits)
+        if items.paired:
+            each = jnp.where(items.is_paired(index), (each + 1) >> 1, each)
         first = split * each
         last = jnp.maximum(jnp.minimum(first + each, lookup.steps) - 1, first)  # With nothing to read, it is padding.
         entries = lookup.entry(first), lookup.entry(first + 1)

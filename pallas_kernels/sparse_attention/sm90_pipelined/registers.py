@@ -24,8 +24,13 @@ def fragment_offset(eight_rows: int = EIGHT_ROWS) -> Array:
     return simt.swizzled_offset(16 * warp() + (lane() & 15), lane() >> 4, eight_rows // 8)
 
 
+def matrix(address: Array) -> Array:
+    """As a descriptor has it. In a cluster, an address also has its block's number."""
+    return address >> 4 & 0x3FFF
+
+
 def descriptor(name: str, operand: int, offset: int, eight_rows: int = EIGHT_ROWS) -> str:
-    """PTX that describes the matrix `offset` bytes after an operand, which is an address over 16, to `wgmma`."""
+    """PTX that describes the matrix `offset` bytes after an operand, which is a `matrix`, to `wgmma`."""
     low = (offset >> 4) + (COLUMN >> 4 << 16)
     high = (1 << 30) + (eight_rows >> 4)
     return f"add.s32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high}}}; "
@@ -44,6 +49,10 @@ def load_angles(rope: Rotate, token: Array) -> None:
 def rotate(a: str, b: str, j: int) -> str:
     text = f"{{ .reg .f32 x, y; mul.f32 x, {b}, sin{j}; neg.f32 x, x; mul.f32 y, {a}, sin{j}; "
     return text + f"fma.rn.f32 {a}, {a}, cos{j}, x; fma.rn.f32 {b}, {b}, cos{j}, y; }} "
+
+
+def unpack(word: str) -> str:
+    return f"shl.b32 a, {word}, 16; and.b32 b, {word}, 0xFFFF0000; "
 
 
 def to_pairs(values: str, first: int) -> str:

@@ -33,10 +33,14 @@ NOTES_BYTES = 544
 PROBS_FILLED = NOTES + 3 * NOTES_BYTES
 PROBS_FREE = PROBS_FILLED + 8
 PROBS_PHASE = 3
+# For the other block of a pair: the logarithms of the heads' totals, and the tile that stages the result.
+LOG_TOTALS = PROBS_FREE + 8
+LAST_TILE = LOG_TOTALS + 256
 
 
 def scratch() -> Any:
-    return plgpu.SMEM((PROBS_FREE // 4 + 2,), jnp.int32)
+    """It must fit 226 KiB, since Mosaic's own byte takes the last."""
+    return plgpu.SMEM((LAST_TILE // 4 + 4,), jnp.int32)
 
 
 def lane() -> Array:
@@ -89,6 +93,11 @@ class Ring(NamedTuple):
     def by_head(self, at: int) -> Array:
         """The note of the thread's two heads."""
         return self.note(at) + 8 * (simt.thread_id() >> 2 & 31)
+
+    @property
+    def log_totals(self) -> Array:
+        """Of the thread's two heads."""
+        return self.base + LOG_TOTALS + 8 * (simt.thread_id() >> 2 & 31)
 
     def wait(self, barrier: int) -> None:
         _wait(self.note(barrier), self.phases >> self.slot & 1)

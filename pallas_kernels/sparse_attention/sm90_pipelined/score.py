@@ -20,9 +20,11 @@ from pallas_kernels.sparse_attention.sm90_pipelined.registers import (
     descriptor,
     fragment_offset,
     load_angles,
+    matrix,
     move_column,
     rotate,
     to_pairs,
+    unpack,
     vector,
 )
 from pallas_kernels.sparse_attention.sm90_pipelined.ring import (
@@ -61,10 +63,6 @@ def _fold(op: str, result: str, values: Sequence[str]) -> str:
     return text + f"{op}.f32 {result}, chain0, chain1; }} "
 
 
-def _unpack(word: str) -> str:
-    return f"shl.b32 a, {word}, 16; and.b32 b, {word}, 0xFFFF0000; "
-
-
 @dataclass
 class Scorer:
     items: Items
@@ -97,7 +95,7 @@ class Scorer:
                 word, *others = (f"q{first + h + i}" for i in range(0, 8, 2))
                 text += f"mul.rn.bf16x2 squares, {word}, {word}; "
                 text += "".join(f"fma.rn.bf16x2 squares, {other}, {other}, squares; " for other in others)
-                text += _unpack("squares") + f"add.f32 a, a, b; add.f32 total{h}, total{h}, a; "
+                text += unpack("squares") + f"add.f32 a, a, b; add.f32 total{h}, total{h}, a; "
         simt.ptx(text)
 
     def normalise(self, eps: float) -> None:
@@ -111,7 +109,7 @@ class Scorer:
         text = ".reg .b32 a, b; "
         for i in range(16):
             word = f"q{112 + i}"
-            text += _unpack(word) + rotate("a", "b", i // 2) + f"cvt.rn.bf16x2.f32 {word}, b, a; "
+            text += unpack(word) + rotate("a", "b", i // 2) + f"cvt.rn.bf16x2.f32 {word}, b, a; "
         simt.ptx(text)
 
     def begin(self, item: Item, ring: Ring) -> None:
@@ -143,7 +141,7 @@ class Scorer:
                 text += f"{product}, a, b, {min(k, 1)}, 1, 1, 0, 0; "
             else:
                 text += f"{product}, {vector('q', 4 * k, 4)}, b, 1, 1, 1, 0; "
-        simt.ptx(text, ring.tile >> 4, ring.base >> 4)
+        simt.ptx(text, matrix(ring.tile), matrix(ring.base))
 
     def store_probs(self, ring: Ring) -> None:
         ring.wait_for_probs(smem.PROBS_FREE)
@@ -190,6 +188,10 @@ class Scorer:
         text += "mov.f32 $0, total0; mov.f32 $1, total1; mov.f32 $2, peak0; mov.f32 $3, peak1;"
         *totals, peak0, peak1 = simt.ptx(text, out=(jnp.float32,) * 4)
         simt.store_shared(last.by_head(smem.FINAL), *(self.unit * lanes.reciprocal(x) for x in totals))
+        if self.items.paired:
+            logs = [peak + jnp.log2(total) for peak, total in zip((peak0, peak1), totals, strict=True)]
+            simt.store_shared(last.log_totals, *logs)
+            simt.store_shared(last.base + smem.LAST_TILE, last.tile)
         arrive(last.base + smem.PROBS_FILLED)
         if self.log_totals is not None:
             for h, (peak, total) in enumerate(zip((peak0, peak1), totals, strict=True)):
