@@ -55,9 +55,10 @@ def _served_by(blocks: int) -> int:
 
 def _shape(rows: int, width: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
-    if rows > multiprocessors():
+    at_once = 2 if gpu().is_hopper else 1  # Large blocks on a multiprocessor.
+    if rows > at_once * multiprocessors():
         return _Shape(Team(1, max(128, FAN * pl.next_power_of_2(k) // 32)), 32)
-    blocks = min(gpu().largest_cluster, pl.next_power_of_2(multiprocessors() // rows + 1) // 2)
+    blocks = min(gpu().largest_cluster, max(pl.next_power_of_2(multiprocessors() // rows + 1) // 2, 1))
     if blocks == LARGEST_CLUSTER and 2 * blocks * rows > multiprocessors():
         blocks //= 2  # The GPU has no room for so many of that size at once.
     while blocks > 1 and width <= _served_by(blocks // 2):
