@@ -131,6 +131,8 @@ KERNELS = {
     "streamed_matmul": {
         "1 row": stacked.projections(EVERY_TYPE, 1, 1024, 4096),
         "16 rows": stacked.projections(["fp8", "fp8_32"], 16, 32768, 1024),
+        "32 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 32, 1024, 4096),
+        "64 rows, several turns": stacked.projections(["fp8", "fp8_32"], 64, 32768, 1024),
         "256 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 256, 1024, 4096),
         "groups": stacked.grouped_projection(8, 8, 8192, 4096),
         "groups in blocks of 32": stacked.grouped_projection(64, 8, 8192, 4096, "fp8_32"),
@@ -176,13 +178,14 @@ KERNELS = {
     },
     "routed_matmul_kernel": {
         "V4-Flash 1": stacked.experts("fp4", 1, 256, 6, 4096, 2048),
-        "V4-Flash 128": stacked.experts("fp4", 128, 256, 6, 4096, 2048),
+        "V4-Flash on 8 devices": stacked.experts("fp4", 128, 256, 6, 4096, 256),
         "V4-Pro on 8 devices": stacked.experts("fp4", 8, 192, 6, 7168, 768),
         "GLM-5 in int8": stacked.experts("int8", 8, 256, 8, 6144, 2048),
         "V3.2": stacked.experts("fp8", 8, 256, 8, 7168, 2048),
         "GLM-4.7-Flash": stacked.experts("bf16", 1, 64, 4, 2048, 1536),
     },
     "routed_matmul_streamed": {
+        "V4-Flash 8": stacked.experts("fp4", 8, 256, 6, 4096, 2048),
         "V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048),
         "V4.1": stacked.experts("fp4", 384, 64, 6, 5120, 2304),
         "V4-Pro": stacked.experts("fp4", 4096, 384, 6, 7168, 3072),
