@@ -13,7 +13,7 @@ from dsa_jax.layers.matrix import Matrix
 from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import param
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.hyper_connections import Entry, Mixer, Residual, Streams, hc_pre
+from pallas_kernels.hyper_connections import Entry, Mixer, Residual, Result, Streams, hc_pre
 from pallas_kernels.hyper_connections.reference import weighted_sum
 from pallas_kernels.rows import Rows
 
@@ -63,7 +63,7 @@ class AroundSublayer(StreamMixer):
 
 class HyperConnection(AroundSublayer):
     def __call__(
-        self, residual: Residual, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
+        self, residual: Residual, norm: RmsNorm, sublayer: Callable[[Input], Result], reader: Matrix, backend: Backend
     ) -> Residual:
         x, entry = self._enter(residual, None, norm, reader, backend)
         return entry.after(sublayer(x))
@@ -91,7 +91,7 @@ class LateHyperConnection(AroundSublayer):
     """V4.1's. The gates that it works out collapse the streams for the sublayer after its own."""
 
     def __call__(
-        self, gated: GatedStreams, norm: RmsNorm, sublayer: Callable[[Input], Array], reader: Matrix, backend: Backend
+        self, gated: GatedStreams, norm: RmsNorm, sublayer: Callable[[Input], Result], reader: Matrix, backend: Backend
     ) -> GatedStreams:
         x, entry = self._enter(*gated, norm, reader, backend)
         return GatedStreams(entry.after(sublayer(x)), entry.gates)

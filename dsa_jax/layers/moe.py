@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.attention.backend import AttentionBackend
 from dsa_jax.config.model import MlaConfig, MoeConfig, V4Config
-from dsa_jax.distributed.collectives import all_reduce
+from dsa_jax.distributed.collectives import all_reduce, parts
 from dsa_jax.distributed.expert_dispatch import Activations, dispatch_and_combine
 from dsa_jax.layers.linear import Float32Linear, Input, Linear
 from dsa_jax.layers.matrix import Matrix
@@ -19,12 +19,13 @@ from dsa_jax.layers.params import param
 from pallas_kernels.common.stacks import read
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import BLOCK, QuantisedActivations
-from pallas_kernels.grouped_matmul.routed import through_experts
+from pallas_kernels.grouped_matmul.routed import expert_rows, in_order
 from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.gated import GATED
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
+from pallas_kernels.routing.sums import ExpertSum
 from pallas_kernels.rows import Rows, SwiGlu
 
 
@@ -79,7 +80,7 @@ class Router(nnx.Module):
     def __call__(
         self, x: Input, state: AttentionBackend
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
-        """Padding chooses the expert after the last."""
+        """Padding chooses the expert after the last, with no weight."""
         logits = self.score.in_parts(x)
         real = state.per_step("real as integers", lambda: state.real.astype(jnp.int32))
         if self.hashed:
@@ -101,11 +102,14 @@ class Experts(nnx.Module):
         self.down = Matrix((config.experts, hidden, config.width), dtype, ["experts", None, "expert_mlp"])
         self.limit = config.swiglu_limit
 
-    @jax.named_scope("experts")
     def __call__(
         self, x: Activations, chosen: Int[Array, "tokens n"], backend: Backend
     ) -> Float[Array, "tokens n hidden"]:
-        """`x` is the operand of `gate_up`."""
+        return in_order(*self.rows(x, chosen, backend), chosen)
+
+    @jax.named_scope("experts")
+    def rows(self, x: Activations, chosen: Int[Array, "tokens n"], backend: Backend) -> tuple[Array, Array | None]:
+        """As `expert_rows` gives them. `x` is the operand of `gate_up`."""
 
         def activate(gate_up: Array) -> Array | QuantisedActivations:
             gate, up = gate_up, None
@@ -115,7 +119,7 @@ class Experts(nnx.Module):
 
         rounded = isinstance(x, QuantisedActivations)
         gate = _gate(self.gate_up, self.down, self.limit, backend) if rounded else None
-        return through_experts(x, chosen, self.gate_up.stored(), activate, self.down.stored(), backend, gate)
+        return expert_rows(x, chosen, self.gate_up.stored(), activate, self.down.stored(), backend, gate)
 
 
 class Moe(nnx.Module):
@@ -128,9 +132,12 @@ class Moe(nnx.Module):
         self.shared = Mlp(hidden, moe.shared_width, dtype, moe.swiglu_limit)
 
     @jax.named_scope("moe")
-    def __call__(self, x: Input, state: AttentionBackend) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Input, state: AttentionBackend) -> Float[Array, "tokens hidden"] | ExpertSum:
+        """A sum that needs no other device may be left to its reader."""
         chosen, weights = self.router(x, state)
-        run = partial(self.experts, backend=x.backend)
         rows = x.operand(self.experts.gate_up)
+        if state.defers_sums and parts("peers") == parts("mlp") == 1:
+            return ExpertSum(*self.experts.rows(rows, chosen, x.backend), weights, self.shared(x, state))
+        run = partial(self.experts, backend=x.backend)
         routed = dispatch_and_combine(run, rows, chosen, weights, self.config.experts, state.ragged_ranks)
         return all_reduce((routed + self.shared(x, state, summed=False)).astype(x.dtype), "mlp")

@@ -28,6 +28,7 @@ from dsa_jax.layers.norm import RmsNorm
 from dsa_jax.layers.params import Precision
 from dsa_jax.layers.stack import Layers
 from dsa_jax.models.base import Model
+from pallas_kernels.routing.sums import added_up
 from pallas_kernels.rows import Rows
 
 
@@ -88,7 +89,7 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens hidden"], state: AttentionBackend) -> Float[Array, "tokens hidden"]:
         x += self.attention(Input(Rows(x, state.backend).then(self.attention_norm.step)), state)
-        return x + self.mlp(Input(Rows(x, state.backend).then(self.mlp_norm.step)), state)
+        return x + added_up(self.mlp(Input(Rows(x, state.backend).then(self.mlp_norm.step)), state))
 
 
 class Draft(nnx.Module):

@@ -21,6 +21,7 @@ from dsa_jax.layers.shared_attention import SharedAttention
 from dsa_jax.layers.stack import Layers
 from dsa_jax.layers.taps import Taps, run_tapped
 from dsa_jax.models.base import Model
+from pallas_kernels.routing.sums import added_up
 from pallas_kernels.rows import Rows
 
 
@@ -90,7 +91,7 @@ class DeepseekV41(Model):
             x, taps = run(x, state, loops=[loop for loop in loops if loop.first < first])
             self.layers[first].store_entries(x, state)
             state = state.upper
-            x, taps = jax.tree.map(lambda rows: rows[: len(state.tokens)], (x, taps))
+            x, taps = jax.tree.map(lambda rows: rows[: len(state.tokens)], (added_up(x), taps))
             loops = tuple(loop for loop in loops if loop.first >= first)
         x, later = run(x, state, loops=loops)
         if self.taps:

@@ -13,12 +13,13 @@ from pallas_kernels.checks.matmuls import Storage, activations, choices, matrice
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import Format, IndexKeys, QuantisedActivations, expand
 from pallas_kernels.grouped_matmul.routed import sort_rows, through_experts
-from pallas_kernels.hyper_connections import Mixer, Residual, hc_pre
+from pallas_kernels.hyper_connections import Mixer, Residual, Result, hc_pre
 from pallas_kernels.matmul.gate import Gate
 from pallas_kernels.matmul.gated import GATED
 from pallas_kernels.matmul.product import Normed, Product
 from pallas_kernels.matmul.projections import project, project_and_round, project_in_parts
 from pallas_kernels.routing import Rule, route
+from pallas_kernels.routing.sums import ExpertSum
 from pallas_kernels.rows import Gated, Merge, Norm, Pool, Rotate, Rows, SwiGlu
 
 BF16 = jnp.dtype(jnp.bfloat16)
@@ -104,8 +105,8 @@ def cache_write_case(tokens: int, layout: Format) -> Case:
     return _case(function, (start, _rope(tokens), pool, rows), normal(2, (layout.dim,), F32), FP8_TOLERANCE)
 
 
-def hyper_connections_case(tokens: int, late: bool = False, hidden: int = HIDDEN) -> Case:
-    """If `late`, the streams are collapsed by gates that are given."""
+def hyper_connections_case(tokens: int, late: bool = False, hidden: int = HIDDEN, active: int = 0) -> Case:
+    """If `late`, the streams are collapsed by gates that are given. The result is a sum of `active` experts, if any."""
 
     def function(inputs: tuple, weights: tuple, *, backend: Backend) -> tuple:
         residual, gates = inputs
@@ -118,7 +119,14 @@ def hyper_connections_case(tokens: int, late: bool = False, hidden: int = HIDDEN
     mixer = Mixer(normal(2, (logits, STREAMS * hidden), F32), normal(3, (logits,), F32), scales, EPS, EPS)
     gates = normal(5, (tokens, STREAMS), F32) if late else None
     shares = normal(6, (tokens, STREAMS), F32), jax.nn.softmax(normal(7, (tokens, STREAMS, STREAMS), F32))
-    inputs = Residual(normal(0, (tokens, STREAMS, hidden), BF16), normal(1, (tokens, hidden), BF16), *shares), gates
+    shared = normal(1, (tokens, hidden), BF16)
+    result: Result = shared
+    if active:  # Only many tokens' rows are sorted by expert.
+        order = np.random.default_rng(0).permutation(tokens * active).astype(np.int32)
+        places = jnp.asarray(order.reshape(tokens, active)) if tokens > 64 else None
+        rows = normal(8, (tokens * active, hidden), BF16)
+        result = ExpertSum(rows, places, normal(9, (tokens, active), F32), shared)
+    inputs = Residual(normal(0, (tokens, STREAMS, hidden), BF16), result, *shares), gates
     return _case(function, inputs, (mixer, Norm(normal(4, (hidden,), F32), EPS)))
 
 

@@ -9,10 +9,10 @@ from pallas_kernels.common.implementations import FusedOp, Implementation
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.formats import QuantisedActivations
 from pallas_kernels.hyper_connections import reference, sm80
-from pallas_kernels.hyper_connections.reference import Mixer, Residual, Streams
+from pallas_kernels.hyper_connections.reference import Mixer, Residual, Result, Streams
 from pallas_kernels.rows import Norm
 
-__all__ = ["Mixer", "Residual", "Streams", "hc_pre"]
+__all__ = ["Mixer", "Residual", "Result", "Streams", "hc_pre"]
 
 HC_PRE = FusedOp("hyper_connections", Implementation("sm80", sm80.hc_pre, sm80.unsupported_reason))
 
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     carry: Float[Array, "tokens streams streams"]
     gates: Float[Array, "tokens streams"]  # The streams' shares in `x`, unless others were given.
 
-    def after(self, result: Float[Array, "tokens hidden"]) -> Residual:
+    def after(self, result: Result) -> Residual:
         return Residual(self.streams, result, self.post, self.carry)
 
 

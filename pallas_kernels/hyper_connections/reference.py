@@ -10,16 +10,18 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.stacks import StackSlice, read
 from pallas_kernels.matmul.product import unrounded_product
+from pallas_kernels.routing.sums import ExpertSum, added_up
 from pallas_kernels.rows.reference import inverse_rms
 
 type Streams = Float[Array, "tokens streams hidden"]
+type Result = Float[Array, "tokens hidden"] | ExpertSum
 
 
 class Residual(NamedTuple):
     """The streams after a sublayer, not yet added up. The next sublayer does that as it reads them."""
 
     before: Streams
-    result: Float[Array, "tokens hidden"]
+    result: Result
     post: Float[Array, "tokens streams"]  # How much of the sublayer's result each stream gets.
     carry: Float[Array, "tokens streams streams"]  # How much of each stream goes to each: doubly stochastic.
 
@@ -31,7 +33,7 @@ class Residual(NamedTuple):
 
     @jax.named_scope("hc_post")
     def streams(self) -> Streams:
-        added = self.post[..., None] * self.result[:, None]
+        added = self.post[..., None] * added_up(self.result)[:, None]
         # Spelled as a sum, so that it is one fused pass and not a batch of tiny matrix products.
         carried = (self.carry[:, i, :, None] * self.before[:, i, None] for i in range(self.before.shape[1]))
         return sum(carried, added).astype(self.before.dtype)

@@ -1,6 +1,7 @@
 """Three launches: the new streams with their logits' sums, the sublayer's input, and the shares for the next time.
 
 Sinkhorn's rounds are a long chain that only the next sublayer waits for, so they have the third launch to themselves.
+For a few tokens, clusters make one launch of the first two.
 """
 
 from functools import partial, reduce
@@ -15,8 +16,10 @@ from pallas_kernels.common.lanes import WARP, Lanes
 from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import WARPGROUP, Ref
 from pallas_kernels.formats import BLOCK, FP8, QuantisedActivations
+from pallas_kernels.hyper_connections import sm80_cluster
 from pallas_kernels.hyper_connections.reference import Mixer, Residual
-from pallas_kernels.hyper_connections.sm80_post import LOGITS, STREAMS, SUMS, WIDTH, post_and_project
+from pallas_kernels.hyper_connections.sm80_mix import LOGITS, STREAMS, SUMS, weighted
+from pallas_kernels.hyper_connections.sm80_post import WIDTH, post_and_project
 from pallas_kernels.rows import Norm
 
 
@@ -31,8 +34,11 @@ def unsupported_reason(streams: Array) -> str | None:
 def hc_pre(
     residual: Residual, mixer: Mixer, rounds: int, norm: Norm, ue8m0: bool | None, gates: Array | None
 ) -> tuple[Array, Array, QuantisedActivations | None, Array, Array, Array]:
-    streams, sums = post_and_project(residual, mixer.weight)
-    x, *rounded = _collapse(streams, (sums, mixer) if gates is None else gates, norm, ue8m0)
+    if sm80_cluster.takes(len(residual.before)):
+        streams, sums, x, *rounded = sm80_cluster.enter(residual, mixer, norm, ue8m0, gates)
+    else:
+        streams, sums = post_and_project(residual, mixer.weight)
+        x, *rounded = _collapse(streams, (sums, mixer) if gates is None else gates, norm, ue8m0)
     post, carry, own = _shares(sums, mixer, rounds)
     return streams, x, QuantisedActivations(*rounded) if rounded else None, post, carry, own
 
@@ -68,7 +74,7 @@ def _collapse(streams: Array, gates: Array | tuple[Array, Mixer], norm: Norm, ue
             shares = [simt.shuffle(gate, i) for i in range(STREAMS)]
         else:
             shares = lanes.load(gates.at[token], 0, STREAMS)
-        values = lanes.to_bfloat16([reduce(lax.add, map(lax.mul, shares, same)) for same in zip(*each, strict=True)])
+        values = lanes.to_bfloat16(weighted(shares, each))
         factor = Lanes(hidden // WIDTH, thread, scratch).inverse_rms(values, norm.eps)
         values = lanes.to_bfloat16([value * factor * gain for value, gain in zip(values, gains, strict=True)])
         lanes.store(x.at[token], first, values, True)
@@ -91,10 +97,15 @@ def _collapse(streams: Array, gates: Array | tuple[Array, Mixer], norm: Norm, ue
 
 def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
     def normalise(x: Array, stride: int, eps: float) -> Array:
-        return x * lanes.reciprocal(lanes.across(lax.add, x, STREAMS, stride) + eps)
+        a, b, c = (simt.shuffle(x, i * stride, "bfly") for i in range(1, STREAMS))  # None waits for another.
+        return x * lanes.reciprocal((x + eps + a) + (b + c))
+
+    def one_round(_: Array, x: Array) -> Array:
+        simt.ptx('.pragma "nounroll";')  # Instructions come cold from memory.
+        return normalise(normalise(x, 1, eps), STREAMS, eps)
 
     x = normalise(lanes.exp(logit - lanes.across(lax.max, logit, STREAMS)), 1, 0.0) + eps
-    return lax.fori_loop(1, rounds, lambda _, x: normalise(normalise(x, 1, eps), STREAMS, eps), normalise(x, 4, eps))
+    return lax.fori_loop(1, rounds, one_round, normalise(x, STREAMS, eps))
 
 
 def _shares(sums: Array, mixer: Mixer, rounds: int) -> list[Array]:

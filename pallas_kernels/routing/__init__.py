@@ -22,7 +22,8 @@ def route(
 ) -> tuple[Int[Array, "tokens active"], Float32[Array, "tokens active"]]:
     """Chooses by score plus `bias`, the lowest expert winning a tie, unless they are `chosen`; weights by score alone.
 
-    A token that is not `real` gets the expert after the last. The logits may come in parts, which add up to them.
+    A token that is not `real` gets the expert after the last, and no weight.
+    The logits may come in parts, which add up to them.
     """
     parts = logits.reshape(-1, *logits.shape[-2:])
     if kernel := ROUTE.kernel(parts, rule, backend=backend):

@@ -30,7 +30,7 @@ def route(logits: Array, bias: Weight | None, chosen: Array | None, real: Array,
     weights = jnp.take_along_axis(scores, chosen, axis=1)
     if rule.normalise:
         weights /= weights.sum(1, keepdims=True) + 1e-20
-    return jnp.where(real[:, None], chosen, logits.shape[1]), weights * rule.scale
+    return jnp.where(real[:, None], chosen, logits.shape[1]), jnp.where(real[:, None], weights * rule.scale, 0)
 
 
 def _choose(scores: Array, rule: Rule) -> Array:

@@ -1,12 +1,12 @@
-"""Routing in one launch. A warp holds one token's scores, and lane i ends with its i-th expert."""
+"""Routing in one launch. A block scores one token's experts, and lane i of its first warp ends with the i-th best."""
 
-import math
 from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import lanes, simt
 from pallas_kernels.common.lanes import WARP, Values
@@ -55,44 +55,56 @@ def _choose(scores: Values, lane: Array, rule: Rule) -> Array:
         scores = _keep_groups(scores, lane, rule)
     keys = [bits ^ (bits >> 31 & 0x7FFFFFFF) for bits in map(lanes.as_bits, scores)]  # They order as the floats do.
     experts = [lane * len(keys) + i for i in range(len(keys))]
-    chosen = jnp.int32(0)
-    for turn in range(rule.active):
+
+    def take(turn: Array, state: tuple[Values, Array]) -> tuple[Values, Array]:
+        simt.ptx('.pragma "nounroll";')  # Instructions come cold from memory.
+        keys, chosen = state
         best = simt.warp_reduce("max", reduce(lax.max, keys))
         ties = (jnp.where(key == best, expert, 2**30) for key, expert in zip(keys, experts, strict=True))
         winner = simt.warp_reduce("min", reduce(lax.min, ties))
         keys = [jnp.where(expert == winner, TAKEN, key) for key, expert in zip(keys, experts, strict=True)]
-        chosen = jnp.where(lane == turn, winner, chosen)
-    return chosen
+        return keys, jnp.where(lane == turn, winner, chosen)
+
+    return lax.fori_loop(0, rule.active, take, (keys, jnp.int32(0)))[1]
 
 
 @partial(jax.jit, static_argnames="rule")
 def route(logits: Array, bias: Weight | None, chosen: Array | None, real: Array, rule: Rule) -> tuple[Array, Array]:
     parts, tokens, experts = logits.shape
     each = experts // WARP
-    width = math.gcd(each, 4)
 
-    def routing(logits: Ref, bias: Ref, given: Ref, real: Ref, chosen: Ref, weights: Ref) -> None:
-        token = lax.axis_index("block") * (WARPGROUP // WARP) + (simt.thread_id() >> 5)
-        lane = simt.thread_id() & 31
+    def routing(logits: Ref, bias: Ref, given: Ref, real: Ref, chosen: Ref, weights: Ref, scratch: Ref) -> None:
+        token = lax.axis_index("block")
+        thread = simt.thread_id()
+        scores = simt.shared_address(scratch)
+        biased = scores + 4 * experts
+        own = jnp.minimum(thread, experts - 1)
+        terms = [lanes.load(logits.at[part, token], own, 1)[0] for part in range(parts)]
+        is_real = simt.read(real, 4 * token, 1)[0] != 0
+        if given is None:
+            (own_bias,) = lanes.load(bias, own, 1)
+        else:
+            (given,) = simt.read(given.at[token], 4 * jnp.minimum(thread, rule.active - 1), 1)
+        simt.issue_reads()
+        score = _score(reduce(lax.add, terms), rule)
+        simt.store_shared(scores + 4 * own, score)
+        if given is None:
+            simt.store_shared(biased + 4 * own, score + own_bias)
+        simt.sync_block()
 
-        def added(first: Array, count: int) -> Values:
-            loaded = [lanes.load(logits.at[part, token], first, count) for part in range(parts)]
-            return [reduce(lax.add, same) for same in zip(*loaded, strict=True)]
-
-        @pl.when(token < tokens)
+        @pl.when(thread < WARP)
         def _() -> None:
-            used = lane < rule.active
-            is_real = real[token] != 0
+            expert = given
             if given is None:
-                mine = [logit for i in range(0, each, width) for logit in added(lane * each + i, width)]
-                expert = _choose([_score(x, rule) + bias[lane * each + i] for i, x in enumerate(mine)], lane, rule)
-            else:
-                expert = given[token, jnp.minimum(lane, rule.active - 1)]
-            weight = jnp.where(used, _score(added(expert, 1)[0], rule), 0.0)
+                mine = [simt.load_shared(biased + 4 * each * thread + 4 * i, jnp.float32)[0] for i in range(each)]
+                expert = _choose(mine, thread, rule)
+            used = thread < rule.active
+            (weight,) = simt.load_shared(scores + 4 * jnp.clip(expert, 0, experts - 1), jnp.float32)
+            weight = jnp.where(used, weight, 0.0)
             if rule.normalise:
                 weight /= lanes.across(lax.add, weight, pl.next_power_of_2(rule.active)) + 1e-20
-            simt.write(chosen.at[token], 4 * lane, [jnp.where(is_real, expert, experts)], used)
-            simt.write(weights.at[token], 4 * lane, [weight * rule.scale], used)
+            simt.write(chosen.at[token], 4 * thread, [jnp.where(is_real, expert, experts)], used)
+            simt.write(weights.at[token], 4 * thread, [jnp.where(is_real, weight * rule.scale, 0.0)], used)
 
     return tuple(
         launch(
@@ -102,6 +114,8 @@ def route(logits: Array, bias: Weight | None, chosen: Array | None, real: Array,
             chosen,
             real.astype(jnp.int32),
             out_type=[ShapeDtypeStruct((tokens, rule.active), dtype) for dtype in (jnp.int32, jnp.float32)],
-            blocks=pl.cdiv(tokens * WARP, WARPGROUP),
+            blocks=tokens,
+            warpgroups=pl.cdiv(experts, WARPGROUP),
+            scratch_types=[plgpu.SMEM((2 * experts,), jnp.float32)],
         )
     )

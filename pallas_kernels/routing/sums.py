@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 
@@ -18,7 +19,9 @@ class ExpertSum(NamedTuple):
         rows = self.rows.reshape(*self.weights.shape, -1) if self.places is None else self.rows[self.places]
         weights = self.weights[..., None]
         terms = [jnp.where(weights[:, i] == 0, 0, rows[:, i] * weights[:, i]) for i in range(rows.shape[1])]
-        return (sum(terms[1:], terms[0]) + self.shared).astype(self.shared.dtype)
+        total = sum(terms[1:], terms[0]) + self.shared
+        info = jnp.finfo(self.shared.dtype)
+        return lax.reduce_precision(total, info.nexp, info.nmant).astype(info.dtype)  # A GPU's XLA skips a mere cast.
 
 
 def _is_sum(node: Any) -> bool:

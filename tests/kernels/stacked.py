@@ -22,6 +22,7 @@ from pallas_kernels.matmul.gated import GATED
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.routing import Rule, route
+from pallas_kernels.routing.sums import ExpertSum
 from pallas_kernels.rows import Gated, Norm, Rows, SwiGlu
 from pallas_kernels.sparse_attention import Source, attend
 from pallas_kernels.storage import as_matrix, layout
@@ -148,14 +149,18 @@ def gated(tokens, ratio, dim):
     return Op(function, inputs, spec(F32, ratio, dim))
 
 
-def hyper_connection(tokens, hidden):
+def hyper_connection(tokens, hidden, active=0):
     def function(residual, weights):
         mixer, norm = weights
         entry = hyper_connections.hc_pre(residual, mixer, 20, norm, True)
         return entry.x, entry.post, entry.carry, entry.streams
 
     mixer = hyper_connections.Mixer(spec(F32, 24, 4 * hidden), spec(F32, 24), spec(F32, 3), 1e-6, 1e-6)
-    shapes = spec(BF16, tokens, 4, hidden), spec(BF16, tokens, hidden), spec(F32, tokens, 4), spec(F32, tokens, 4, 4)
+    result = spec(BF16, tokens, hidden)
+    if active:
+        choices = spec(jnp.int32, tokens, active), spec(F32, tokens, active)
+        result = ExpertSum(spec(BF16, tokens * active, hidden), *choices, result)
+    shapes = spec(BF16, tokens, 4, hidden), result, spec(F32, tokens, 4), spec(F32, tokens, 4, 4)
     return Op(function, hyper_connections.Residual(*shapes), (mixer, Norm(spec(F32, hidden), 1e-6)))
 
 

@@ -1,8 +1,12 @@
+import itertools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels.routing import Rule, route
+from pallas_kernels.routing.sums import ExpertSum, added_up, in_form_of
 from tests.kernels.backends import f64
 from tests.kernels.fused import normal, sigmoid
 
@@ -35,4 +39,17 @@ def test_route(backend, experts, rule, hashed):
     parts = jnp.stack([logits / 4, logits / 4, logits / 2]) if experts in (64, 384) else logits
     found = route(parts, jnp.asarray(real), rule, **how, backend=backend)
     np.testing.assert_array_equal(found[0], np.where(real[:, None], expected, experts))
-    np.testing.assert_allclose(found[1], weights, rtol=2e-5)
+    np.testing.assert_allclose(found[1], weights * real[:, None], rtol=2e-5)
+
+
+def test_a_sum_keeps_its_value_in_any_form():
+    rows = np.array([[1, 2], [np.nan, 0], [10, 20]], np.float32)
+    shared = np.full((1, 2), 100, np.float32)
+    in_order = ExpertSum(rows, None, np.array([[2, 0, 3]], np.float32), shared)
+    placed = ExpertSum(rows, np.array([[2, 0]]), np.array([[3, 2]], np.float32), shared)
+    total = np.array([[132, 164]], np.float32)
+    for wanted, given in itertools.product([in_order, placed, total], repeat=2):
+        (found,) = in_form_of([wanted], [given])
+        assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, wanted)
+        assert (found is given) == (wanted is given)
+        np.testing.assert_array_equal(added_up(found), total)
