@@ -131,8 +131,6 @@ KERNELS = {
     "streamed_matmul": {
         "1 row": stacked.projections(EVERY_TYPE, 1, 1024, 4096),
         "16 rows": stacked.projections(["fp8", "fp8_32"], 16, 32768, 1024),
-        "32 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 32, 1024, 4096),
-        "64 rows, several turns": stacked.projections(["fp8", "fp8_32"], 64, 32768, 1024),
         "256 rows": stacked.projections(["fp8", "fp8_32", "bf16"], 256, 1024, 4096),
         "groups": stacked.grouped_projection(8, 8, 8192, 4096),
         "groups in blocks of 32": stacked.grouped_projection(64, 8, 8192, 4096, "fp8_32"),
@@ -178,14 +176,13 @@ KERNELS = {
     },
     "routed_matmul_kernel": {
         "V4-Flash 1": stacked.experts("fp4", 1, 256, 6, 4096, 2048),
-        "V4-Flash on 8 devices": stacked.experts("fp4", 128, 256, 6, 4096, 256),
+        "V4-Flash 128": stacked.experts("fp4", 128, 256, 6, 4096, 2048),
         "V4-Pro on 8 devices": stacked.experts("fp4", 8, 192, 6, 7168, 768),
         "GLM-5 in int8": stacked.experts("int8", 8, 256, 8, 6144, 2048),
         "V3.2": stacked.experts("fp8", 8, 256, 8, 7168, 2048),
         "GLM-4.7-Flash": stacked.experts("bf16", 1, 64, 4, 2048, 1536),
     },
     "routed_matmul_streamed": {
-        "V4-Flash 8": stacked.experts("fp4", 8, 256, 6, 4096, 2048),
         "V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048),
         "V4.1": stacked.experts("fp4", 384, 64, 6, 5120, 2304),
         "V4-Pro": stacked.experts("fp4", 4096, 384, 6, 7168, 3072),
@@ -198,11 +195,15 @@ KERNELS = {
         "V4-Pro": stacked.routing(64, 384),
         "V3.2": stacked.routing(64, 256, Rule(8, "sigmoid", True, 2.5, 8, 4)),
     },
-    "hyper_connection": {
+    "hyper_connection_cluster": {
         "V4-Flash": stacked.hyper_connection(1, 4096),
-        "V4-Pro": stacked.hyper_connection(512, 7168),
+        "V4-Pro after experts": stacked.hyper_connection(8, 7168, 6),
     },
-    "hyper_connection_post": {"V4-Flash": stacked.hyper_connection(8192, 4096)},
+    "hyper_connection": {"V4-Pro": stacked.hyper_connection(512, 7168)},
+    "hyper_connection_post": {
+        "V4-Flash": stacked.hyper_connection(8192, 4096),
+        "GLM-5.3-Flash after experts": stacked.hyper_connection(8192, 4096, 8),
+    },
     "hyper_connection_shares": {"V4.1-Flash": stacked.hyper_connection(64, 5120)},
     "rows_Norm": {"V3.2": stacked.norm(64, 7168)},
     "rows_Gated": {"V4": stacked.gated(64, 4, 1024)},
@@ -218,14 +219,8 @@ KERNELS = {
     "sparse_attention_pipelined": {
         "V4-Flash": attention(8192, 64, V4_ROWS, 64, 512, unpacked=True),
         "V4-Flash drafts": attention(256, 64, V4_ROWS, 64, 512),
-        "V4-Flash C128 in splits": attention(24, 64, V4_ROWS, 2, None),
-        "V4-Pro 32 heads in pairs": attention(64, 32, Plain(512, BF16), 64, 1024),
-        "V4-Pro with a last round in pairs": attention(200, 128, V4_ROWS, 64, 1024),
-    },
-    "sparse_attention_spread": {
-        "V4-Flash": attention(1, 64, V4_ROWS, 64, 512),
-        "V4-Flash C128 8 heads": attention(4, 8, V4_ROWS, 2, None),
-        "V4-Pro 32 heads": attention(1, 32, Plain(512, BF16), 64, 1024),
+        "V4-Flash C128 8 heads": attention(1, 8, V4_ROWS, 2, None),
+        "V4-Pro 32 heads": attention(64, 32, Plain(512, BF16), 64, 1024),
     },
     "sparse_attention_kernel": {
         "V3.2": attention(64, 128, V32_ROWS, 256, 2048),
