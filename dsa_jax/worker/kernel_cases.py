@@ -69,6 +69,9 @@ def kernel_cases(model: Model, scale: Scale) -> Iterator[NamedCase]:
         queries = Queries(tokens, context, phase == "decode", scale.uneven)
         for op, about, build in (*_indexer(model, queries), *_attention(model, queries), *_recurrence(model, queries)):
             yield NamedCase(op, f"{phase}, {about}", build)
+    if "sm90" in dispatch.gpu_targets():  # Hopper has a kernel of its own for this.
+        for op, about, build in _attention(model, Queries(1, context, decode=True)):
+            yield NamedCase(op, f"one token, {about}", build)
     yield from _matmuls(model, scale)
     if dispatch.gpu_targets() and model.precision.dtype == jnp.bfloat16:
         yield from _fused(model, scale)
@@ -220,10 +223,13 @@ def _fused(model: Model, scale: Scale) -> Iterator[NamedCase]:
     if dispatch.gpu().is_hopper:
         for storage in sorted(filter(rounds_inputs, dense), key=str):
             yield NamedCase("matmul", f"{storage} with SwiGLU", partial(fused.gated_matmul_case, storage, MORE_ROWS))
-    if model.config.streams > 1:
-        yield NamedCase("hyper_connections", "decode", partial(fused.hyper_connections_case, scale.requests, late))
-        yield NamedCase("hyper_connections", "prefill", partial(fused.hyper_connections_case, chunk, late))
     moe = model.config.moe
+    if model.config.streams > 1:
+        for about, tokens in ("one token", 1), ("decode", max(scale.requests, 2 * FEW_ROWS)), ("prefill", chunk):
+            build = partial(fused.hyper_connections_case, tokens, late)
+            yield NamedCase("hyper_connections", about, build)
+            if moe:
+                yield NamedCase("hyper_connections", f"{about} after experts", partial(build, active=moe.active))
     if moe is None:
         return
     rule = Rule(moe.active, moe.scoring, moe.normalise, moe.scale, moe.groups, moe.kept_groups)

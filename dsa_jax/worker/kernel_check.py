@@ -17,8 +17,8 @@ from pallas_kernels import dispatch
 
 logger = logging.getLogger(__name__)
 
-# With more tokens than any GPU has multiprocessors, a chunk takes the kernels' long-prompt forms.
-SMALL = Scale(requests=5, chunk=208, context=512, experts=8, outputs=512, uneven=True)
+# With two tokens for each of Hopper's multiprocessors and more, a chunk takes the kernels' long-prompt forms.
+SMALL = Scale(requests=5, chunk=272, context=512, experts=8, outputs=512, uneven=True)
 
 _passed: set[str] = set()
 
