@@ -6,13 +6,14 @@ from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import dispatch
 from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.stacks import StackSlice, map_weights
-from pallas_kernels.gpus import KIB
+from pallas_kernels.gpus import KIB, MOSAIC_BYTES
 
 
 def _select_layer(operand: Any) -> Any:
@@ -25,9 +26,11 @@ def _select_layer(operand: Any) -> Any:
 
 def _check_shared_memory(name: str, scratch_types: Any) -> None:
     """Mosaic's own check knows neither an assumed GPU nor a forced one."""
-    refs = [ref for ref in jax.tree.leaves(scratch_types) if getattr(ref, "memory_space", None) == plgpu.SMEM]
+    scratch = jax.tree.leaves(scratch_types)
+    refs = [ref for ref in scratch if getattr(ref, "memory_space", None) == plgpu.SMEM]
     sizes = (math.prod(ref.shape) * jax.dtypes.itemsize_bits(ref.dtype) // 8 for ref in refs)
-    needed = sum(round_up(size, KIB) for size in sizes)  # Pallas gives each array whole KiB.
+    needed = MOSAIC_BYTES + sum(round_up(size, KIB) for size in sizes)  # Pallas gives each array whole KiB.
+    needed += sum(8 * int(np.prod(one.num_barriers)) for one in scratch if isinstance(one, plgpu.Barrier))
     allowed = dispatch.gpu().shared_bytes
     if needed > allowed:
         raise ValueError(f"{name} needs {needed} bytes of shared memory, and this GPU allows a block {allowed}")

@@ -22,7 +22,7 @@ from pallas_kernels.matmul import sm80_few
 from pallas_kernels.matmul.sm80_few import ROWS, Shape, Tile
 
 MOST_ROWS = 2048
-SHARED_BYTES = 218 * 1024  # What the list of rows leaves.
+SHARED_BYTES = 217 * 1024  # What the list of rows and Mosaic leave.
 
 
 def is_faster(x: Array | QuantisedActivations, both: Sequence[Weight | Quantised], chosen: Array) -> bool:

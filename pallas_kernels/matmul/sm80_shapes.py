@@ -11,7 +11,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.common.arrays import round_up
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import BLOCK, WHOLE, Quantised, QuantisedActivations, product_dtype
-from pallas_kernels.gpus import KIB, PORTABLE_SHARED_BYTES
+from pallas_kernels.gpus import KIB, PORTABLE_SCRATCH_BYTES
 from pallas_kernels.matmul.sm80_block_decoders import BLOCK_DECODERS
 from pallas_kernels.matmul.sm80_few import OUTPUTS, ROWS
 from pallas_kernels.matmul.sm80_tiling import UNIT, WARP_OUTPUTS, Shape, Tiling
@@ -91,7 +91,7 @@ def choose_tiling(x: Rows, weights: Weight | Quantised, rows: int, groups: int, 
         blocks = max(pl.cdiv(rows, height), min(groups, rows)) * pl.cdiv(outputs, width)
         turns = pl.cdiv(blocks, gpu.multiprocessors)
         # Small blocks that share a multiprocessor fill each other's pauses. One that has it alone takes more of it.
-        room = min((gpu.shared_bytes - KIB) // 2, PORTABLE_SHARED_BYTES) if turns > 1 else PORTABLE_SHARED_BYTES
+        room = min((gpu.shared_bytes - KIB) // 2, PORTABLE_SCRATCH_BYTES) if turns > 1 else PORTABLE_SCRATCH_BYTES
         output_warps = width // WARP_OUTPUTS
         shapes = (
             Shape(_row_tiles(height, groups), output_warps, warps // output_warps, share, stages)

@@ -24,7 +24,7 @@ from pallas_kernels.common.launch import launch
 from pallas_kernels.common.simt import Ref
 from pallas_kernels.common.stacks import Weight
 from pallas_kernels.formats import Plain
-from pallas_kernels.gpus import KIB, PORTABLE_SHARED_BYTES
+from pallas_kernels.gpus import KIB, PORTABLE_SCRATCH_BYTES
 from pallas_kernels.rows import Merge
 from pallas_kernels.sparse_attention import sm80_gather as gather
 from pallas_kernels.sparse_attention import sm80_warp as warp
@@ -78,7 +78,7 @@ def _shared_bytes(plan: Plan, dim: int, sources: Sequence[Source]) -> _Shared[in
     rows = max(gathered, plan.heads * row_bytes)
     mailboxes = plan.groups * warp.MAILBOXES_BYTES
     table = 2 * LONGEST_SPAN * 4 * ROWS
-    while rows + mailboxes + table > PORTABLE_SHARED_BYTES:
+    while rows + mailboxes + table > PORTABLE_SCRATCH_BYTES:
         table //= 2
     return _Shared(rows, mailboxes, table)
 

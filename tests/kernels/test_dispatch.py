@@ -83,16 +83,20 @@ def test_a_kernel_is_offered_only_where_its_shared_memory_fits(card, expected):
         assert op(backend="auto") == expected
 
 
-@pytest.mark.parametrize("words", [[25600], [25100, 4]], ids=["one array", "two that fit only if packed"])
-def test_a_kernel_that_takes_too_much_shared_memory_is_named(words):
+@pytest.mark.parametrize(
+    ("words", "barriers", "needed"),
+    [([25344], 0, 102400), ([24844, 4], 0, 102400), ([25088], 2, 101392)],
+    ids=["all of it, with none for Mosaic", "two arrays that fit only if packed", "barriers"],
+)
+def test_a_kernel_that_takes_too_much_shared_memory_is_named(words, barriers, needed):
     def greedy(x, out, *scratch):
         pass
 
     def run():
-        scratch = [plgpu.SMEM((count,), jnp.int32) for count in words]
+        scratch = [plgpu.SMEM((count,), jnp.int32) for count in words] + [plgpu.Barrier()] * barriers
         return launch(greedy, KV, out_type=jax.typeof(KV), blocks=1, scratch_types=scratch)
 
-    with dispatch.assume("rtx4090"), pytest.raises(ValueError, match="greedy needs 102400 bytes.* 101376"):
+    with dispatch.assume("rtx4090"), pytest.raises(ValueError, match=f"greedy needs {needed} bytes.* 101376"):
         jax.eval_shape(run)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import dispatch
-from pallas_kernels.gpus import PORTABLE_SHARED_BYTES
+from pallas_kernels.gpus import PORTABLE_SCRATCH_BYTES
 from pallas_kernels.grouped_matmul import sm80_routed
 from pallas_kernels.matmul import matmul, sm80
 from pallas_kernels.matmul.sm80_shapes import choose_tiling
@@ -62,7 +62,7 @@ def test_every_shape_has_a_tiling_that_fits(card):
         for kind, inputs, rows, groups in itertools.product(kinds, (288, 7168), (1, 50, 2048), (1, 16)):
             x = stacked.activations(kind if card == "rtx4090" else "bf16", rows, inputs)
             tiling = choose_tiling(x, stacked.matrices(kind, 4096, inputs), rows, groups, reserved)
-            assert tiling.shared_bytes + reserved <= PORTABLE_SHARED_BYTES
+            assert tiling.shared_bytes + reserved <= PORTABLE_SCRATCH_BYTES
             assert inputs % tiling.shape.depth == 0
 
 
