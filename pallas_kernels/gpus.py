@@ -10,8 +10,8 @@ from jax.experimental.mosaic.gpu import utils
 
 KIB = 1024
 PORTABLE_SHARED_BYTES = 99 * KIB  # What every GPU from Ampere on allows a block.
-MOSAIC_BYTES = KIB  # Of those, for a static byte of its own, after which a kernel's arrays are aligned.
-PORTABLE_SCRATCH_BYTES = PORTABLE_SHARED_BYTES - MOSAIC_BYTES
+MOSAIC_BYTES = 16  # Of those, for a static byte of its own.
+PORTABLE_SCRATCH_BYTES = PORTABLE_SHARED_BYTES - KIB  # What that leaves to arrays, which take whole KiB.
 _MORE_SHARED_BYTES = {(8, 0): 163 * KIB, (9, 0): 227 * KIB, (10, 0): 227 * KIB, (10, 3): 227 * KIB}
 
 # The sets of instructions that kernels are written in, and who has each.

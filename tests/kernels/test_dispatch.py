@@ -85,7 +85,7 @@ def test_a_kernel_is_offered_only_where_its_shared_memory_fits(card, expected):
 
 @pytest.mark.parametrize(
     ("words", "barriers", "needed"),
-    [([25344], 0, 102400), ([24844, 4], 0, 102400), ([25088], 2, 101392)],
+    [([25344], 0, 101392), ([24844, 4], 0, 101392), ([25088], 127, 101384)],
     ids=["all of it, with none for Mosaic", "two arrays that fit only if packed", "barriers"],
 )
 def test_a_kernel_that_takes_too_much_shared_memory_is_named(words, barriers, needed):
@@ -98,6 +98,12 @@ def test_a_kernel_that_takes_too_much_shared_memory_is_named(words, barriers, ne
 
     with dispatch.assume("rtx4090"), pytest.raises(ValueError, match=f"greedy needs {needed} bytes.* 101376"):
         jax.eval_shape(run)
+
+
+def test_rows_of_576_fit_hopper_with_their_barriers():
+    q, kv = np.ones((200, 64, 576), jnp.bfloat16), np.ones((5, 576), jnp.bfloat16)
+    with dispatch.assume("h100"):
+        assert "sparse_attention_kernel" in str(jax.make_jaxpr(attention)(q, kv, np.zeros((200, 3), int)))
 
 
 @pytest.mark.parametrize(("forced", "has_fp8"), [("sm80", False), ("sm89", True)])
