@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,6 +23,11 @@ def _select_layer(operand: Any) -> Any:
         stack: Any = operand.stack
         return stack.at[operand.layer[...]]
     return operand
+
+
+def _narrow(operand: Array) -> Array:
+    """In JAX's 64-bit mode indices are int64, but kernels read them as words."""
+    return jnp.int32(operand) if jnp.result_type(operand) == jnp.int64 else operand
 
 
 def _check_shared_memory(name: str, scratch_types: Any) -> None:
@@ -86,7 +92,7 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )
-    results = kernel(*lax.optimization_barrier(operands))
+    results = kernel(*lax.optimization_barrier(jax.tree.map(_narrow, operands)))
     if not updated:
         return results
     return (*lax.optimization_barrier([jax.freeze(ref) for ref in updated]), *(results or ()))

@@ -106,6 +106,17 @@ def test_rows_of_576_fit_hopper_with_their_barriers():
         assert "sparse_attention_kernel" in str(jax.make_jaxpr(attention)(q, kv, np.zeros((200, 3), int)))
 
 
+def test_indices_reach_a_kernel_as_words_in_64_bit_mode():
+    seen = []
+
+    def body(indices, out):
+        seen.append(indices.dtype)
+
+    with jax.enable_x64():
+        jax.eval_shape(lambda: launch(body, jnp.arange(4), out_type=jax.typeof(KV), blocks=1))
+    assert seen == [jnp.int32]
+
+
 @pytest.mark.parametrize(("forced", "has_fp8"), [("sm80", False), ("sm89", True)])
 def test_a_hopper_can_be_held_to_the_portable_kernels(monkeypatch, install_gpu, forced, has_fp8):
     install_gpu("9.0", core_count=114)
