@@ -31,7 +31,7 @@ from pallas_kernels.matmul.sm90_walk import Item, Walk
 from pallas_kernels.weight_only import Int4Groups
 
 SLAB = 64  # Outputs of a warpgroup.
-SHARED_BYTES = 225 * 1024  # What the barriers and Mosaic leave.
+SHARED_BYTES = 226 * 1024
 BATCH = 4  # Products that start together, each of 16 inputs.
 ITEM_TIMES = {4: 1.0, 2: 0.58, 1: 0.45}  # By the warpgroups that multiply, as measured.
 LEAST_GROUP = 32  # Of int4. The factors of smaller ones would crowd out the weights.

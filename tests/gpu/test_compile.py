@@ -176,13 +176,14 @@ KERNELS = {
     },
     "routed_matmul_kernel": {
         "V4-Flash 1": stacked.experts("fp4", 1, 256, 6, 4096, 2048),
-        "V4-Flash 128": stacked.experts("fp4", 128, 256, 6, 4096, 2048),
+        "V4-Flash 4": stacked.experts("fp4", 4, 256, 6, 4096, 2048),
         "V4-Pro on 8 devices": stacked.experts("fp4", 8, 192, 6, 7168, 768),
         "GLM-5 in int8": stacked.experts("int8", 8, 256, 8, 6144, 2048),
         "V3.2": stacked.experts("fp8", 8, 256, 8, 7168, 2048),
         "GLM-4.7-Flash": stacked.experts("bf16", 1, 64, 4, 2048, 1536),
     },
     "routed_matmul_streamed": {
+        "V4-Flash 128": stacked.experts("fp4", 128, 256, 6, 4096, 2048),
         "V4-Flash": stacked.experts("fp4", 256, 64, 6, 4096, 2048),
         "V4.1": stacked.experts("fp4", 384, 64, 6, 5120, 2304),
         "V4-Pro": stacked.experts("fp4", 4096, 384, 6, 7168, 3072),
@@ -219,8 +220,11 @@ KERNELS = {
     "sparse_attention_pipelined": {
         "V4-Flash": attention(8192, 64, V4_ROWS, 64, 512, unpacked=True),
         "V4-Flash drafts": attention(256, 64, V4_ROWS, 64, 512),
-        "V4-Flash C128 8 heads": attention(1, 8, V4_ROWS, 2, None),
         "V4-Pro 32 heads": attention(64, 32, Plain(512, BF16), 64, 1024),
+    },
+    "sparse_attention_spread": {
+        "V4-Flash": attention(1, 64, V4_ROWS, 64, 512),
+        "V4-Flash C128 8 heads": attention(1, 8, V4_ROWS, 2, None),
     },
     "sparse_attention_kernel": {
         "V3.2": attention(64, 128, V32_ROWS, 256, 2048),

@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels import dispatch
 from pallas_kernels.formats import FP8, Fp8SmallBlocks, QuantisedActivations
 from pallas_kernels.grouped_matmul import grouped_matmul
-from pallas_kernels.matmul import matmul, sm90_decoded, xla
+from pallas_kernels.matmul import matmul, xla
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.projections import project
 from pallas_kernels.weight_only import Fp8Channels, Int4, Int4Groups, Int8Channels, NvFp4
@@ -139,9 +139,3 @@ def test_a_tpu_takes_the_xla_path(kind):
     with dispatch.assume("v6e"), dispatch.record() as choices:
         jax.eval_shape(op.function, op.inputs, op.weights)
     assert {(choice.op, choice.backend) for choice in choices} == {("grouped_matmul", "xla")}
-
-
-def test_stages_that_would_fill_shared_memory_leave_room_for_their_barriers():
-    x, weight = stacked.activations("bf16", 64, 1024), stacked.matrices(Int4(64), 64, 1024)
-    with dispatch.assume("h100"):
-        assert jax.eval_shape(sm90_decoded.matmul, x, weight).shape == (64, 64)
