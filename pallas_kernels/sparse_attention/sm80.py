@@ -123,15 +123,14 @@ class _Block:
         self.span = self.smem.table.size // (2 * ROWS)
 
         self.octets = plan.heads // (8 * plan.groups)
-        self.become(simt.thread_id())
+        self.become(lax.axis_index("block"), simt.thread_id())
 
-        block = lax.axis_index("block")
-        head_blocks = pl.cdiv(self.heads, plan.heads)
-        self.first_head = lax.rem(block, head_blocks) * plan.heads
-        self.split = lax.rem(lax.div(block, head_blocks), plan.splits)
-        self.token = lax.div(block, head_blocks * plan.splits)
+    def become(self, block: Array, thread: Array) -> None:
+        head_blocks = pl.cdiv(self.heads, self.plan.heads)
+        self.first_head = lax.rem(block, head_blocks) * self.plan.heads
+        self.split = lax.rem(lax.div(block, head_blocks), self.plan.splits)
+        self.token = lax.div(block, head_blocks * self.plan.splits)
 
-    def become(self, thread: Array) -> None:
         self.thread = thread
         self.lane = thread & (WARP - 1)
         self.chunk = thread & (gather.THREADS_PER_ROW - 1)
@@ -139,12 +138,13 @@ class _Block:
         self.part = (thread >> 5) & (PEERS - 1)
 
     def afresh(self, step: Array) -> "_Block":
-        """The same, but the thread's number seems to depend on `step`.
+        """The same, but the numbers of the block and the thread seem to depend on `step`.
 
         The compiler then works out addresses where they are used. It has no registers to keep them in.
         """
         same = copy.copy(self)
-        same.become(*simt.ptx("shr.u32 $0, $2, 31; add.s32 $0, $0, $1;", self.thread, step, out=(jnp.int32,)))
+        (zero,) = simt.ptx("shr.u32 $0, $1, 31;", step, out=(jnp.int32,))
+        same.become(lax.axis_index("block") + zero, self.thread + zero)
         return same
 
     def warp(self) -> Warp:
