@@ -47,13 +47,13 @@ class WindowAttention(nnx.Module):
         return Rows(self.kv(x), state.backend).then(self.kv_norm.step, rotation_at_tokens(state, self.rope))
 
     def _q_latent(self, x: Input, state: AttentionBackend) -> Input:
-        """Makes the products of every matrix that reads `x` or the result, so that they share launches."""
+        """Makes the products of every matrix that reads `x`, so that they share a launch.
+
+        The result's two readers do not share one, so the indexer can go on while `q_b_proj` runs.
+        """
         parts = [getattr(self, name) for name in ("compressor", "indexer") if hasattr(self, name)]
         x.feed(self.q_a_proj, self.kv, *(reader for part in parts for reader in part.readers))
-        q_latent = Input(Rows(self.q_a_proj(x), state.backend).then(self.q_norm.step))
-        if indexer := getattr(self, "indexer", None):
-            q_latent.feed(self.q_b_proj, indexer.q)
-        return q_latent
+        return Input(Rows(self.q_a_proj(x), state.backend).then(self.q_norm.step))
 
     def _attend(
         self, x: Input, q_latent: Input, state: AttentionBackend, entries: Cache[Paged] | None, selection: Array | None

@@ -271,6 +271,8 @@ class _Block:
             turn = self.weights.turn(done)
             turn.wait_until_free()
             for i in range(2):
+                ring.prefetch_burst(boxes, first_row + i * plan.apart, step * BLOCK)
+            for i in range(2):
                 tile = self.smem.weights + (2 * turn.stage + i) * part * BLOCK
                 ring.copy_box(boxes, first_row + i * plan.apart, step * BLOCK, tile, turn.full, once=True)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common import simt
 from pallas_kernels.common.simt import Ref, TensorMap
@@ -19,6 +20,7 @@ from pallas_kernels.formats import Quantised
 
 ELECT = ".reg .pred leader; elect.sync _|leader, -1; "
 EVICT_FIRST = 0x12F0000000000000  # The L2 cache's policy for what is read once, which then displaces nothing else.
+BURST = 256  # Bytes of a row. Memory gives 6% less when it is asked for only half of that at a time.
 
 
 @jax.tree_util.register_dataclass
@@ -104,6 +106,18 @@ def copy_box(
         text += ".L2::cache_hint"
         operands += f", {EVICT_FIRST}"
     simt.ptx(f"{ELECT} @leader {text} {operands};", source, row, column, target, barrier)
+
+
+def prefetch_burst(source: TensorMap, row: Array, column: Array) -> None:
+    """Before a `copy_box` of bytes that are read once: if it begins a burst, the L2 cache fetches all of that."""
+    last = source.ref.shape[1] - BURST
+    if last < 0:
+        return
+
+    @pl.when((column & (BURST - 1) == 0) & (column <= last))  # A prefetch past a row's end is slow.
+    def _() -> None:
+        text = f"cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [$0, {{$2, $1}}], {EVICT_FIRST};"
+        simt.ptx(f"{ELECT} @leader {text}", TensorMap(source.ref, (source.box[0], BURST)), row, column)
 
 
 def copy_bytes(source: Ref, size: Array, target: Array, barrier: Array) -> None:
