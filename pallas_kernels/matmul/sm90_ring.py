@@ -20,7 +20,7 @@ from pallas_kernels.formats import Quantised
 
 ELECT = ".reg .pred leader; elect.sync _|leader, -1; "
 EVICT_FIRST = 0x12F0000000000000  # The L2 cache's policy for what is read once, which then displaces nothing else.
-BURST = 256  # Bytes of a row. Memory gives 6% less when it is asked for only half of that at a time.
+BURST = 256  # Bytes of a row. V4's experts take 6% longer if memory is asked for only half of that at a time.
 
 
 @jax.tree_util.register_dataclass

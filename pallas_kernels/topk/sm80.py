@@ -32,6 +32,7 @@ MAX_K = 2048
 FAN = 8  # Neighbours under one maximum: a 32-byte sector, the least that memory reads.
 CHUNK = 1024  # The columns that a warp reduces at a time.
 LARGEST_CLUSTER = 16
+MOST_THREADS = 512
 NEGATIVE_INFINITY = "0fFF800000"
 
 
@@ -57,13 +58,16 @@ def _shape(rows: int, width: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
     at_once = 2 if gpu().is_hopper else 1  # Large blocks on a multiprocessor.
     if rows > at_once * multiprocessors():
-        return _Shape(Team(1, max(128, FAN * pl.next_power_of_2(k) // 32)), 32)
+        capacity = FAN * pl.next_power_of_2(k)
+        # Larger blocks take fewer rows at once, so that the L2 cache still has a row when its best are read again.
+        keys = 16 if width > capacity and capacity <= 16 * MOST_THREADS else 32
+        return _Shape(Team(1, max(128, capacity // keys)), keys)
     blocks = min(gpu().largest_cluster, max(pl.next_power_of_2(multiprocessors() // rows + 1) // 2, 1))
     if blocks == LARGEST_CLUSTER and 2 * blocks * rows > multiprocessors():
         blocks //= 2  # The GPU has no room for so many of that size at once.
     while blocks > 1 and width <= _served_by(blocks // 2):
         blocks //= 2
-    return _Shape(Team(blocks, 512), 32)
+    return _Shape(Team(blocks, MOST_THREADS), 32)
 
 
 def _level_starts(width: int, capacity: int, kept: int) -> list[int]:
@@ -112,7 +116,8 @@ def _reduce(levels: _Levels, level: Array, top: Array, team: Team, keys: Array) 
     size = levels.size(level - 1)
     is_stored = level < jnp.maximum(top, levels.kept + 1)
     loads = range(CHUNK // 128)
-    whole = "".join(f"ld.global.L1::no_allocate.v4.f32 {simt.registers(4 * i, 4)}, [at+{512 * i}]; " for i in loads)
+    # With `L1::no_allocate`, the L2 cache too would drop these before the way down.
+    whole = "".join(f"ld.global.cg.v4.f32 {simt.registers(4 * i, 4)}, [at+{512 * i}]; " for i in loads)
     ragged = "".join(
         f"setp.gt.s32 p, left, {128 * i + j}; mov.f32 ${4 * i + j}, {NEGATIVE_INFINITY}; "
         f"@p ld.global.f32 ${4 * i + j}, [at+{512 * i + 4 * j}]; "
@@ -223,7 +228,9 @@ def _select(levels: _Levels, out: Ref, k: int, shape: _Shape, smem: list[Array])
 
         # Places come from a prefix sum, not from an atomic, so the order is the same on every run.
         (count,) = simt.ptx("popc.b32 $0, $1;", chosen, out=(jnp.int32,), pure=True)
-        lax.while_loop(lambda state: state[0] != 0, write, (chosen, team.sum_before(count, sums)))
+        place = team.sum_before(count, sums)
+        team.stop_reading(where=level == 0)
+        lax.while_loop(lambda state: state[0] != 0, write, (chosen, place))
         pl.when(level > 0)(team.sync)
 
     lax.fori_loop(1, jnp.maximum(top, levels.kept) + 1, go_up, None)

@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common import simt
 from pallas_kernels.topk.sm80_radix import WORST, Quads, Span, key_of, maximum, top_bit
 
-LARGEST_SHARE = 4  # Of a warp's 32 threads. Beyond it, few quads lie below the bound.
-LEAST_QUADS = 4  # A thread's, up to which the barrier costs more than it saves.
+LARGEST_SHARE = 8  # Of a warp's 32 threads. Beyond it, few quads lie below the bound.
+LEAST_QUADS = 2  # A thread's, up to which the barrier costs more than it saves.
 
 
 def _warp_reduce(op: str, key: Array) -> Array:
@@ -23,13 +23,19 @@ def _warp_reduce(op: str, key: Array) -> Array:
 
 
 def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Quads, Span]:
-    """Of `size` scores, which are not keys yet. A thread has up to `most` quads, and `zeros` are two cleared words."""
+    """Of `size` scores, which are not keys yet. A thread has up to `most` quads, and `zeros` are four cleared words."""
     team = quads.team
     share = pl.cdiv(k, team.full_size // 32)
     everything = Span(jnp.uint32(0), jnp.int32(32))
     if team.blocks == 1 or share > LARGEST_SHARE:
         return quads, everything
     held = (1 << team.divide(quads.count - team.member() + team.size - 1)) - 1
+
+    merged = zeros + 8
+
+    def merge(lane: Array) -> None:
+        word = team.load((lane >> 1) & (team.blocks - 1), zeros + 4 * (lane & 1), where=lane < 2 * team.blocks)
+        simt.store_shared(merged, *(_warp_reduce("max", jnp.where(lane & 1 == i, word, 0)) for i in range(2)))
 
     def find_bound() -> tuple[Array, Span]:
         numbers, addresses = zip(*map(quads.own, range(most)), strict=True)
@@ -45,10 +51,11 @@ def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Q
         for _ in range(share - 1):
             left = jnp.where(left == _warp_reduce("min", left), jnp.uint32(WORST), left)
         lane = simt.thread_id() & 31
-        text = "@$0 red.shared.max.u32 [$1], $2; @$0 red.shared.max.u32 [$1+4], $3;"
-        simt.ptx(text, lane == 0, zeros, _warp_reduce("min", left), ~best)
+        word = jnp.where(lane == 0, _warp_reduce("min", left), ~best)
+        simt.ptx("@$0 red.shared.max.u32 [$1], $2;", lane < 2, zeros + 4 * lane, word)
         team.share()
-        bound, inverse = (_warp_reduce("max", team.load(lane & (team.blocks - 1), zeros + i)) for i in (0, 4))
+        team.in_one_warp(merge)
+        bound, inverse = simt.load_shared(merged, jnp.uint32, jnp.uint32)
 
         live = sum(jnp.where(key <= bound, 1 << i, 0) for i, key in enumerate(keys))
         shift = jnp.minimum(top_bit(bound - ~inverse) + 2, 32)

@@ -1,15 +1,16 @@
 """The threads that work on one row: a block, or a cluster of blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common import simt
 
-SUMS_WORDS = 33  # Of shared memory, for `sum_before`: each warp's, and the block's.
+SUMS_WORDS = 34  # Of shared memory, for `sum_before`: each warp's, the block's, and the earlier blocks'.
 _REMOTE = ".reg .b32 at; mapa.shared::cluster.u32 at, $1, $2;"
-_MEET = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,23 @@ class Team:
 
     def share(self) -> None:
         """A quicker one, for what each block wrote to its own shared memory."""
-        self._barrier(f"fence.release.sync_restrict::shared::cta.cluster; {_MEET}")
+        fence = "fence.release.sync_restrict::shared::cta.cluster;"
+        self._barrier(f"{fence} barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+    def stop_reading(self, where: Array) -> None:
+        """Tells the other blocks that this one has read the last of their shared memory."""
+        if self.blocks > 1:
+            simt.ptx("@$0 barrier.cluster.arrive.relaxed;", where)
 
     def leave(self) -> None:
-        """A block's shared memory must outlast the others' reads of it."""
+        """After `stop_reading`. A block's shared memory must outlast the others' reads of it."""
         if self.blocks > 1:
-            simt.ptx(_MEET)
+            simt.ptx("barrier.cluster.wait;")
+
+    def in_one_warp(self, read: Callable[[Array], None]) -> None:
+        """`read(lane)`, and then the block's barrier. Each warp that reads from many blocks costs 60 ns."""
+        pl.when(simt.thread_id() < 32)(lambda: read(simt.thread_id()))
+        simt.sync_block()
 
     def load(self, block: Array | int, address: Array, where: Array | bool = True) -> Array:
         """From the shared memory of any block of a cluster, or else zero."""
@@ -75,15 +87,22 @@ class Team:
         warp = simt.thread_id() >> 5
         lane = simt.thread_id() & 31
         of_block = sums + 4 * 32
+        of_earlier_blocks = of_block + 4
+
+        def add_earlier_blocks(block: Array) -> None:
+            theirs = self.load(jnp.minimum(block, self.block()), of_block, where=block < self.block())
+            simt.store_shared(of_earlier_blocks, simt.warp_reduce("add", theirs))
+
         through = simt.warp_cumsum(count)
         simt.store_shared(sums + 4 * warp, through, where=lane == 31)
         if self.blocks > 1:
             simt.ptx("@$0 red.shared.add.u32 [$1], $2;", lane == 31, of_block, through)
         self.share()
-        earlier = jnp.where(lane < warp, simt.load_shared(sums + 4 * lane, jnp.int32)[0], 0)
+        earlier = simt.warp_reduce("add", jnp.where(lane < warp, simt.load_shared(sums + 4 * lane, jnp.int32)[0], 0))
         if self.blocks > 1:
-            earlier += jnp.where(lane < self.block(), self.load(jnp.minimum(lane, self.block()), of_block), 0)
-        return simt.warp_reduce("add", earlier) + through - count
+            self.in_one_warp(add_earlier_blocks)
+            earlier += simt.load_shared(of_earlier_blocks, jnp.int32)[0]
+        return earlier + through - count
 
     def _barrier(self, in_a_cluster: str) -> None:
         if self.blocks == 1:

@@ -61,7 +61,15 @@ def test_ties_near_ties_and_infinities(how, width, k, repeats):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("rows", "width", "k"), [(144, 300_001, 100), (36, 300_000, 2048), (72, 140_000, 700), (12, 1_100_000, 1024)]
+    ("rows", "width", "k"),
+    [
+        (144, 300_001, 100),
+        (36, 300_000, 2048),
+        (72, 140_000, 700),
+        (12, 1_100_000, 1024),
+        (300, 70_000, 1000),
+        (276, 40_001, 200),
+    ],
 )
 def test_rows_of_several_levels(rows, width, k):
     """Alone or in clusters, Hopper's blocks go up two levels or more, and keep the lower ones in global memory."""
@@ -74,7 +82,9 @@ def test_rows_of_several_levels(rows, width, k):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("width", "k"), [(200_000, 1024), (170_001, 300), (1_200_000, 100)])
+@pytest.mark.parametrize(
+    ("width", "k"), [(200_000, 1024), (170_001, 300), (1_200_000, 100), (200_000, 2048), (65_538, 2048)]
+)
 def test_long_rows_that_a_cluster_prunes(width, k):
     rng = np.random.default_rng(width)
     lengths = width - np.array([0, 1, 2, 30_003])
