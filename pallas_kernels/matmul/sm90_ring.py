@@ -110,11 +110,10 @@ def copy_box(
 
 def prefetch_burst(source: TensorMap, row: Array, column: Array) -> None:
     """Before a `copy_box` of bytes that are read once: if it begins a burst, the L2 cache fetches all of that."""
-    last = source.ref.shape[1] - BURST
-    if last < 0:
+    if source.ref.shape[1] % BURST:  # Bursts would straddle memory's own, and one past a row's end is slow.
         return
 
-    @pl.when((column & (BURST - 1) == 0) & (column <= last))  # A prefetch past a row's end is slow.
+    @pl.when(column & (BURST - 1) == 0)
     def _() -> None:
         text = f"cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [$0, {{$2, $1}}], {EVICT_FIRST};"
         simt.ptx(f"{ELECT} @leader {text}", TensorMap(source.ref, (source.box[0], BURST)), row, column)

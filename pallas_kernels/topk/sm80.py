@@ -32,7 +32,6 @@ MAX_K = 2048
 FAN = 8  # Neighbours under one maximum: a 32-byte sector, the least that memory reads.
 CHUNK = 1024  # The columns that a warp reduces at a time.
 LARGEST_CLUSTER = 16
-MOST_THREADS = 512
 NEGATIVE_INFINITY = "0fFF800000"
 
 
@@ -58,16 +57,17 @@ def _shape(rows: int, width: int, k: int) -> _Shape:
     """Small blocks hide each other's barriers, but few rows each need all the threads that they can get."""
     at_once = 2 if gpu().is_hopper else 1  # Large blocks on a multiprocessor.
     if rows > at_once * multiprocessors():
-        capacity = FAN * pl.next_power_of_2(k)
+        threads = max(simt.WARPGROUP, FAN * pl.next_power_of_2(k) // 32)
         # Larger blocks take fewer rows at once, so that the L2 cache still has a row when its best are read again.
-        keys = 16 if width > capacity and capacity <= 16 * MOST_THREADS else 32
-        return _Shape(Team(1, max(128, capacity // keys)), keys)
+        if width > 32 * threads and 256 < k <= 1024:  # A lower k leaves little to read, and a higher has large blocks.
+            return _Shape(Team(1, 2 * threads), 16)
+        return _Shape(Team(1, threads), 32)
     blocks = min(gpu().largest_cluster, max(pl.next_power_of_2(multiprocessors() // rows + 1) // 2, 1))
     if blocks == LARGEST_CLUSTER and 2 * blocks * rows > multiprocessors():
         blocks //= 2  # The GPU has no room for so many of that size at once.
     while blocks > 1 and width <= _served_by(blocks // 2):
         blocks //= 2
-    return _Shape(Team(blocks, MOST_THREADS), 32)
+    return _Shape(Team(blocks, 512), 32)
 
 
 def _level_starts(width: int, capacity: int, kept: int) -> list[int]:

@@ -23,7 +23,7 @@ def _warp_reduce(op: str, key: Array) -> Array:
 
 
 def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Quads, Span]:
-    """Of `size` scores, which are not keys yet. A thread has up to `most` quads, and `zeros` are four cleared words."""
+    """Of `size` scores, which are not keys yet. A thread has up to `most` quads, and `zeros` is an empty quad."""
     team = quads.team
     share = pl.cdiv(k, team.full_size // 32)
     everything = Span(jnp.uint32(0), jnp.int32(32))
@@ -61,5 +61,6 @@ def prune(quads: Quads, k: int, size: Array, most: int, zeros: Array) -> tuple[Q
         shift = jnp.minimum(top_bit(bound - ~inverse) + 2, 32)
         return held & live, Span(~inverse & (-1 << jnp.maximum(shift - 8, 0)).astype(jnp.uint32), shift)
 
-    live, span = lax.cond(quads.count > LEAST_QUADS * team.full_size, find_bound, lambda: (held, everything))
+    pays = quads.count > LEAST_QUADS * team.full_size
+    live, span = lax.cond(pays & (team.halvings == 0), find_bound, lambda: (held, everything))  # It needs every block.
     return replace(quads, live=live), span

@@ -15,7 +15,7 @@ from pallas_kernels.topk.sm80_team import Team
 BINS = 256
 ROUNDS = 8  # Four on the keys, and as many on the columns of those that tie.
 STRIDE = BINS + 8  # A spare bin takes the keys that no longer count, which costs less than a branch for each.
-UNUSED = BINS + 4  # Four words from here on are cleared with the histograms, and belong to none.
+UNUSED = BINS + 4  # An aligned quad that is cleared with the histograms, and belongs to none.
 HISTOGRAM_WORDS = ROUNDS * STRIDE + BINS + 4  # After them come the cluster's sum, and a round's result.
 WORST = 0xFFFFFFFF
 

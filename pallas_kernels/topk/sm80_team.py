@@ -58,7 +58,7 @@ class Team:
             simt.ptx("@$0 barrier.cluster.arrive.relaxed;", where)
 
     def leave(self) -> None:
-        """After `stop_reading`. A block's shared memory must outlast the others' reads of it."""
+        """A block's shared memory must outlast the others' reads. This ends the barrier that `stop_reading` began."""
         if self.blocks > 1:
             simt.ptx("barrier.cluster.wait;")
 
