@@ -58,7 +58,7 @@ class Rows:
         """`after` that many rows, which hold anything."""
         if fused := self._fused(format, after=after):
             return fused
-        stored = format.encode(self._unfused())
+        stored = jax.lax.optimization_barrier(format.encode(self._unfused()))  # Or a GPU's `decode` undoes rounding.
         return tuple(jnp.pad(part, [(after, 0)] + [(0, 0)] * (part.ndim - 1)) for part in stored) if after else stored
 
     def index_queries(self, format: IndexKeys, weights: Float[Array, "tokens heads"]) -> Stored:

@@ -7,6 +7,7 @@ import pytest
 
 from pallas_kernels.common.paging import Pages
 from pallas_kernels.formats import IndexKeys
+from pallas_kernels.rows import Rows
 from pallas_kernels.scaled_rows import Fp4Keys, Fp4Rows, InWords, MxFp8Rows
 from pallas_kernels.two_level import Blocks, select_two_level
 from tests.support.marks import slow
@@ -22,9 +23,8 @@ K = 24
 )
 def test_rows_are_rounded_as_mlx_vlm_rounds_them(name, kind, size):
     layouts = kind(128), InWords(128, kind(128))
-    for found in jax.jit(lambda x: [one.decode(one.encode(x)) for one in layouts])(
-        ROUNDING["rows"].astype(jnp.bfloat16)
-    ):
+    round_trip = jax.jit(lambda x: [one.decode(Rows(x, "xla").encode(one)) for one in layouts])
+    for found in round_trip(ROUNDING["rows"].astype(jnp.bfloat16)):
         np.testing.assert_array_equal(np.asarray(found, np.float32), ROUNDING[name])
     assert kind(128 if name == "keys" else 512).row_bytes == size
 
